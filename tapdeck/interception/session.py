@@ -100,6 +100,8 @@ class SessionState:
         self.open_requests = 0
         self.last_used = time.monotonic()
         self.is_open = False
+        self.start_seconds = 0.0
+        """Until the first request of this step."""
         self.replay: Callable[[PendingCall], Reply | None] = lambda pending: None
         """Gives recorded replies in the model's place, until it returns None."""
         self._shown: Callable[[Request], Request] | None = None
@@ -137,6 +139,7 @@ class SessionState:
         self._requests_after_stop = 0
         self._refusals = 0
         self._requests = 0
+        self.start_seconds = 0
         self._failed_at = None
         self._has_replied = False
         self._charges_model_time = charge_model_time
@@ -177,6 +180,10 @@ class SessionState:
 
     def prefer_replica(self, url: str | None, key: str) -> None:
         self.sampler_state.preference = Preference(url, key)
+
+    def share_prefix(self, task: str) -> None:
+        """With the task's other sessions. New weights empty the caches, so the salt counts too."""
+        self.prefer_replica(None, f"{self.server.sampler.salt} {task}")
 
     def offer_tools(self, handler: ToolHandler) -> None:
         self.tools = handler
@@ -265,6 +272,8 @@ class SessionState:
         if not self.is_open:
             raise ApiError.session_ended()
         request.check_new(self.deliveries.recorder.knows)
+        if not self._requests:
+            self.start_seconds = time.monotonic() - self.clock.started
         self._requests += 1
         if self._failed_at:
             asked_again = min(time.monotonic(), self._failed_at + LONGEST_BACK_OFF)
@@ -394,6 +403,8 @@ class SessionState:
             for kind in ("prompt", "completion"):
                 metrics.tokens.labels(kind).inc(max(0, usage.get(f"{kind}_tokens") or 0))
             metrics.seconds.observe(call.seconds)
+            tokens = max(0, usage.get("prompt_tokens") or 0)
+            self.server.sampler.upstream.replicas.count_prompt(tokens, is_first=not call.continues)
             if self.server.spending:
                 self.server.spending.add(call)
 

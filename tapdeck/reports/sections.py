@@ -21,6 +21,7 @@ from tapdeck.reports.toolcalls import describe_toolcalls
 
 MAX_CAUSES = 5
 MAX_FORKS = 30
+_PARTS = {"slot": "waiting for a slot", "agent_start": "agent start"}
 
 
 def describe(summary: Summary, most_tasks: int | None = None) -> list[Block]:
@@ -135,10 +136,13 @@ def _resumed(summary: Summary) -> Iterator[Block]:
 
 
 def _time(summary: Summary) -> Iterator[Block]:
-    if total := sum(summary.seconds.values()):
-        parts = (f"{name} {spent / total:.0%}" for name, spent in summary.seconds.items() if spent)
+    if total := sum(summary.time.values()):
+        shares = {_PARTS.get(name, name): spent / total for name, spent in summary.time.items()}
+        parts = (f"{name} {part:.0%}" for name, part in shares.items() if part >= 0.005)
         each = total / (summary.rollouts + summary.retried)
         yield Line(f"Time: {each:,.1f} s a rollout; {', '.join(parts)}")
+    if summary.advice:
+        yield Line(summary.advice["text"])
 
 
 def _failures(summary: Summary) -> Iterator[Block]:

@@ -17,8 +17,9 @@ from tapdeck.reports.statistics import (
 )
 from tapdeck.reports.toolcalls import Toolcalls, measure
 from tapdeck.rollout.cost import Prices, sampled_turns
-from tapdeck.rollout.result import Rollout, SequenceShares, Timing, Usage, new_usage
+from tapdeck.rollout.result import Rollout, SequenceShares, TimeTotals, Timing, Usage, new_usage
 from tapdeck.rollout.run import RerunOf, Run
+from tapdeck.rollout.time_spent import advice_for, parts_of
 
 
 class TaskSummary(BaseModel):
@@ -104,6 +105,10 @@ class Summary(BaseModel):
     resumed_tokens: int = 0
     """What they did not have to sample again."""
     forks: list[ForkRate] = []
+    time: dict[str, float] = {}
+    """Like `seconds`, in more parts, and with the waits before an attempt starts."""
+    advice: dict[str, str] | None = None
+    """The `setting` that would save the most time, and a `text` about it."""
 
 
 def summarise(run: Run, *, threshold: float = 1, prices: Prices | None = None) -> Summary:
@@ -125,6 +130,10 @@ def summarise(run: Run, *, threshold: float = 1, prices: Prices | None = None) -
     sequences = SequenceShares()
     for rollout in scored:
         sequences.add(rollout)
+    time = TimeTotals()
+    for attempt in run.attempts:
+        time.add(attempt)
+    advice = advice_for(time) if agent else None  # tapdeck did not run a recorded agent.
     return Summary(
         run=str(run.folder),
         agent=agent and str(agent),
@@ -162,6 +171,8 @@ def summarise(run: Run, *, threshold: float = 1, prices: Prices | None = None) -
         resumed=sum(each.resumed is not None for each in scored),
         resumed_tokens=sum(each.resumed.usage.completion_tokens for each in scored if each.resumed),
         forks=fork_rates(rollouts, threshold),
+        time=parts_of(time),
+        advice=advice and advice._asdict(),
     )
 
 

@@ -1,8 +1,9 @@
 """A finished attempt: one line of results.jsonl, with the tape behind it."""
 
+from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
@@ -118,7 +119,8 @@ def _answered_turns(calls: list[Call]) -> list[Call]:
 
 
 class Timing(BaseModel):
-    """`started` is a Unix time, and the rest are seconds. `model` is a part of `agent`."""
+    """`started` is a Unix time, and the rest are seconds. `agent_start` and `model` are parts of
+    `agent`. `image` and `slot` come before `started`, and are not in `total`."""
 
     started: float = 0
     total: float = 0
@@ -126,6 +128,31 @@ class Timing(BaseModel):
     agent: float = 0
     model: float = 0
     tests: float = 0
+    image: float = 0
+    """Pulling or building images, and installing the agent."""
+    slot: float = 0
+    """Waiting for room to run."""
+    agent_start: float = 0
+    """Until the agent's first model call."""
+    model_wait: float = 0
+    """The part of `model` in which nothing was sampled."""
+
+
+Limit = Literal["concurrency", "memory", "cpu", "servers"]
+
+
+class TimeTotals:
+    """The sums of many attempts' timings."""
+
+    def __init__(self) -> None:
+        self.seconds = defaultdict[str, float](float)
+        self.waits = defaultdict[Limit, float](float)
+        """The seconds of `slot`, by what set the limit."""
+
+    def add(self, rollout: "Rollout") -> None:
+        for name, seconds in rollout.timing:
+            self.seconds[name] += seconds
+        self.waits[rollout.limited_by or "concurrency"] += rollout.timing.slot
 
 
 class Rollout(BaseModel):
@@ -150,6 +177,8 @@ class Rollout(BaseModel):
     """What kept the agent from the tests, in the weakest step. None if no test script ran."""
     usage: Usage = Usage()
     timing: Timing = Timing()
+    limited_by: Limit | None = None
+    """What set the number of rollouts at once when this one started."""
     group: str | None = None
     """The task's group."""
     parent: str | None = None

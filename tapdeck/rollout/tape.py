@@ -143,6 +143,10 @@ class Call(Struct, tag="call", omit_defaults=True, kw_only=True):
         return self.messages.keep >= 2
 
     @property
+    def waiting_seconds(self) -> float:
+        return max(0, self.seconds - (self.sampling_seconds or 0))
+
+    @property
     def usage(self) -> dict[str, Any]:
         return self.head.get("usage") or {}
 

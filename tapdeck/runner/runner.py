@@ -194,7 +194,7 @@ class Runner:
 
     def metrics(self) -> dict[str, float]:
         """Counts and means since the last call, for the trainer's logger."""
-        return self._scheduler.metrics.take()
+        return self._scheduler.metrics.take() | {"concurrency": self._scheduler.worker.capacity}
 
 
 def _at_least(least: int, number: int, name: str) -> int:

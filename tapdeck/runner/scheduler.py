@@ -21,8 +21,9 @@ from tapdeck.interception.spending import Spending
 from tapdeck.rollout.cost import Prices
 from tapdeck.rollout.prefix import MOST_TRIES, Prefix
 from tapdeck.rollout.recorder import StorageError
-from tapdeck.rollout.result import Rollout, SequenceShares, new_usage
+from tapdeck.rollout.result import Rollout, SequenceShares, TimeTotals, new_usage
 from tapdeck.rollout.run import RunWriter, Started, load_run, new_id
+from tapdeck.rollout.time_spent import advice_for, parts_of
 from tapdeck.rollout.verdict import (
     CANCELLED,
     can_be_resumed,
@@ -149,7 +150,9 @@ class Scheduler:
         if self.pauser is asyncio.current_task():
             raise UsageError(IN_PAUSE)
 
-    async def wait(self, work: asyncio.Future[Any]) -> None:
+    async def wait(
+        self, work: asyncio.Future[Any], each_second: Callable[[], None] = lambda: None
+    ) -> None:
         """Wait for rollouts, unless a pause is waiting for this very wait to end."""
         self.refuse_in_pause()
         caller = asyncio.current_task()
@@ -157,6 +160,8 @@ class Scheduler:
         awaited = paused = 0
         while not work.done():
             await asyncio.wait([work], timeout=1)
+            if not work.done():
+                each_second()
             awaited = awaited + 1 if _is_waiting_for(self.pauser, caller) else 0
             paused = paused + 1 if began_in and self.pauser is began_in else 0
             if awaited >= DEADLOCK_SECONDS and self.worker.info.upstream:
@@ -316,6 +321,7 @@ class RunMetrics:
         self.counts: Counter[str] = Counter()
         self._sums: Counter[str] = Counter()
         self._shares = SequenceShares()
+        self._time = TimeTotals()
         self._settings = settings.model_dump(include={"splice", "tokens"})
         self._run_shares = SequenceShares()
         self._next_look = 4
@@ -323,6 +329,7 @@ class RunMetrics:
 
     def add(self, rollout: Rollout) -> None:
         self._shares.add(rollout)
+        self._time.add(rollout)
         self._run_shares.add(rollout)
         if self._run_shares.rollouts >= self._next_look:
             self._next_look *= 2
@@ -358,6 +365,12 @@ class RunMetrics:
         if self._shares.rollouts:
             means["share/one_sequence"] = self._shares.one_sequence_share
             means["share/dropped_tokens"] = self._shares.dropped_share
+        parts = parts_of(self._time)
+        if whole := sum(parts.values()):
+            means |= {f"time/{name}": seconds / whole for name, seconds in parts.items()}
+        if advice := advice_for(self._time):
+            counts[f"advice/{advice.setting}"] = 1
+        self._time = TimeTotals()
         self._shares = SequenceShares()
         self.counts = Counter()
         self._sums = Counter()

@@ -36,17 +36,21 @@ async def finishing(
     """Results in finishing order, with at most `window()` running or waiting to be taken."""
     pending: set[asyncio.Task[T]] = set()
     finished: asyncio.Queue[asyncio.Task[T]] = asyncio.Queue()
+
+    def fill_window() -> None:
+        while len(pending) < window() and (work := next(works, None)):
+            pending.add(task := scheduler.spawn(work))
+            task.add_done_callback(finished.put_nowait)
+
     try:
         while True:
             scheduler.refuse_in_pause()
-            while len(pending) < window() and (work := next(works, None)):
-                pending.add(task := scheduler.spawn(work))
-                task.add_done_callback(finished.put_nowait)
+            fill_window()
             if not pending:
                 return
             next_finished = asyncio.ensure_future(finished.get())
             try:
-                await scheduler.wait(next_finished)
+                await scheduler.wait(next_finished, each_second=fill_window)
             finally:
                 next_finished.cancel()
             pending.remove(task := next_finished.result())
@@ -107,6 +111,7 @@ async def group(
     refill: bool,
     sampling: Json,
     fork: Prefix | None = None,
+    on_member_end: Callable[[], None] = lambda: None,
 ) -> Group:
     found = Group(task, [])
 
@@ -122,7 +127,7 @@ async def group(
         found.rollouts.append(rollout)
 
     async for _ in finishing(scheduler, (member() for _ in range(size)), lambda: size):
-        pass
+        on_member_end()
     found.rollouts.sort(key=lambda rollout: rollout.sample)
     return found
 
@@ -136,12 +141,46 @@ class GroupOptions:
     sampling: Json
 
 
-@dataclass
+@dataclass(eq=False)
 class _Begun:
     taken: InFlight
     updates: int
     """How often the weights had changed when it began."""
     group: Group | None = None
+    ended: int = 0
+    """How many of its members."""
+
+    def count_member(self) -> None:
+        self.ended += 1
+
+
+class _GroupWindow:
+    """How many groups may be running, or waiting to be taken."""
+
+    def __init__(self, scheduler: Scheduler, options: GroupOptions) -> None:
+        self._scheduler = scheduler
+        self._options = options
+        self._first_update = scheduler.updates
+        self._narrowest = math.ceil(scheduler.worker.capacity / options.size) + 1
+        self.running: set[_Begun] = set()
+        self.taken = 0
+
+    def size(self) -> int:
+        """A group that is down to its stragglers leaves the rest of its slots to later ones. A few
+        more rollouts wait, so that slots stay filled while the trainer is busy."""
+        capacity = self._scheduler.worker.capacity
+        size = self._options.size
+        waiting = max(size, capacity // 4)
+        ended = sum(begun.ended for begun in self.running)
+        groups = math.ceil(capacity / size) + (waiting + ended) // size
+        if self._options.max_staleness is None:
+            return groups
+        return min(groups, max(self._narrowest, self._fresh(self._options.max_staleness)))
+
+    def _fresh(self, max_staleness: int) -> int:
+        """So many are taken within half the allowed updates. Slow groups need the other half."""
+        updates = self._scheduler.updates - self._first_update
+        return self.taken * max_staleness // max(1, updates) // 2
 
 
 class _LeftOut:
@@ -175,10 +214,18 @@ async def groups(
     async def unless_stale(taken: InFlight) -> _Begun:
         begun = _Begun(taken, scheduler.updates)
         wake = asyncio.Event()
-        members = group(scheduler, taken.task, options.size, options.refill, options.sampling)
+        members = group(
+            scheduler,
+            taken.task,
+            options.size,
+            options.refill,
+            options.sampling,
+            on_member_end=begun.count_member,
+        )
         work = scheduler.spawn(members)
         work.add_done_callback(lambda _: wake.set())
         scheduler.on_update.add(wake)
+        window.running.add(begun)
         try:
             while not work.done() and not is_stale(begun):
                 await wake.wait()
@@ -187,23 +234,22 @@ async def groups(
                 begun.group = work.result()
             return begun
         finally:
+            window.running.discard(begun)
             scheduler.on_update.discard(wake)
             await cancel_all({work})
 
-    def window() -> int:
-        """One more than fits, so that a group's last straggler does not leave slots idle."""
-        return math.ceil(scheduler.worker.capacity / options.size) + 1
-
+    window = _GroupWindow(scheduler, options)
     breaker = CircuitBreaker(scheduler.worker)
     equal_in_a_row = 0
     left_out = _LeftOut()
-    async with aclosing(finishing(scheduler, map(unless_stale, tasks), window)) as stream:
+    async with aclosing(finishing(scheduler, map(unless_stale, tasks), window.size)) as stream:
         async for begun in stream:
             left_out.settle(begun)
             found = begun.group
             if found is None or is_stale(begun):
                 scheduler.metrics.counts["stale_groups"] += 1
                 continue
+            window.taken += 1
             if not found.rollouts:
                 scheduler.metrics.counts["empty_groups"] += 1
             elif options.drop_equal and not any(found.advantages()):

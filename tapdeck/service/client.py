@@ -5,6 +5,7 @@ import json
 import os
 import ssl
 import tempfile
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ from tapdeck.tasksets.taskset import Taskset
 from tapdeck.types import Json
 from tapdeck.worker import result_archive
 from tapdeck.worker.base import AttemptSpec, PolicyUpdate, Worker, WorkerInfo
+from tapdeck.worker.local import Admission
 
 OWN_SETTINGS = ("agent", "concurrency", "keep_rollouts", "out", "retries")
 
@@ -92,7 +94,8 @@ class RemoteWorker:
             self.tasks = {each["name"]: Task(**each) for each in found["tasks"]}
         except (ValueError, LookupError, TypeError):
             raise UsageError(f"{self._http.base_url} is not a rollout service.") from None
-        self._slots = asyncio.Semaphore(self.capacity)
+        self._follows_service = concurrency is None
+        self._admission = Admission(self.capacity, memory_mb=0)
         return dict(found["settings"])
 
     async def check(self, tasks: Sequence[Task]) -> None:
@@ -121,15 +124,38 @@ class RemoteWorker:
         for name, prefix in {"fork": spec.fork, "interrupted": spec.interrupted}.items():
             if prefix and self._can_send(prefix):
                 body[name] = msgspec.to_builtins(prefix)
+        asked = time.monotonic()
         try:
-            async with self._slots, self._request("POST", "/attempts", body) as response:
-                folder.mkdir(parents=True, exist_ok=True)
-                rollout, image = await _receive(response, spec, folder)
+            async with self._admission.admitted():
+                waited = time.monotonic() - asked
+                async with self._request("POST", "/attempts", body) as response:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    rollout, image = await self._receive(response, spec, folder)
         except Unreachable as error:
             await asyncio.sleep(1)  # Or a short outage would use up every retry at once.
             return result_archive.lost(spec, "service_lost", str(error))
+        rollout.timing.slot = round(rollout.timing.slot + waited, 3)
         self.info.images |= {spec.task.name: image} if image else {}
         return rollout
+
+    async def _receive(
+        self, response: httpx.Response, spec: AttemptSpec, folder: Path
+    ) -> tuple[Rollout, str | None]:
+        with tempfile.TemporaryFile() as file:
+            head = b""
+            async for data in response.aiter_bytes():
+                if not head.endswith(b"\n"):
+                    line, newline, data = (head + data).lstrip().partition(b"\n")
+                    head = line + newline
+                file.write(data)
+            with suppress(ValueError, LookupError, TypeError):  # Then the archive is broken too.
+                said = json.loads(head)
+                if problem := said["error"]:
+                    raise TapdeckError(f"The rollout service has failed: {problem}")
+                if self._follows_service:
+                    self.capacity = max(1, int(said.get("capacity", self.capacity)))
+                    self._admission.resize(self.capacity)
+            return await asyncio.to_thread(result_archive.unpack, file, spec, folder)
 
     def _can_send(self, prefix: Prefix) -> bool:
         return self._takes_tapes and len(prefix.tape) + len(prefix.arrays) <= MOST_TAPE_BYTES
@@ -177,19 +203,3 @@ class RemoteWorker:
                 yield response
         except httpx.HTTPError as error:
             raise Unreachable(f"{service} does not answer: {error!r}") from None
-
-
-async def _receive(
-    response: httpx.Response, spec: AttemptSpec, folder: Path
-) -> tuple[Rollout, str | None]:
-    with tempfile.TemporaryFile() as file:
-        head = b""
-        async for data in response.aiter_bytes():
-            if not head.endswith(b"\n"):
-                line, newline, data = (head + data).lstrip().partition(b"\n")
-                head = line + newline
-            file.write(data)
-        with suppress(ValueError, LookupError, TypeError):  # Then the result archive is broken too.
-            if problem := json.loads(head)["error"]:
-                raise TapdeckError(f"The rollout service has failed: {problem}")
-        return await asyncio.to_thread(result_archive.unpack, file, spec, folder)

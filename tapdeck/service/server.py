@@ -158,7 +158,8 @@ class Service:
                 work,
             ):
                 await _keep_alive(response, work)
-                await response.write(json.dumps({"error": work.result()}).encode() + b"\n")
+                head = {"error": work.result(), "capacity": self._worker.capacity}
+                await response.write(json.dumps(head).encode() + b"\n")
                 while data := file.read(2**20):
                     await response.write(data)
         return response

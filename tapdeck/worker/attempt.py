@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from tapdeck.rollout.failure import Fault
-from tapdeck.rollout.result import Resumed, Rollout, Timing, Usage, flags_of
+from tapdeck.rollout.result import Limit, Resumed, Rollout, Timing, Usage, flags_of
 from tapdeck.rollout.verdict import Ending, Score, Verdict, decide
 from tapdeck.sandbox.base import (
     Backend,
@@ -55,15 +55,18 @@ class Attempt:
         self._score = Score()
         self._notes: Json = {}
         self._timing = Timing(started=time.time())
+        self._limited_by: Limit | None = None
         self.image = ""
 
-    async def run(self, slot: AbstractAsyncContextManager[None]) -> Rollout:
+    async def run(self, slot: AbstractAsyncContextManager[Limit]) -> Rollout:
         """`slot` waits for room on this machine. Raises only what must end the whole run."""
         try:
             async with AsyncExitStack() as stack:
-                await stack.enter_async_context(keep_images(self._context.backend, self._task))
-                launch = await self._prepare_images()
-                await stack.enter_async_context(slot)
+                with self._timed("image"):
+                    await stack.enter_async_context(keep_images(self._context.backend, self._task))
+                    launch = await self._prepare_images()
+                with self._timed("slot"):
+                    self._limited_by = await stack.enter_async_context(slot)
                 self._timing.started = time.time()
                 with self._timed("setup"):
                     sandbox = await self._start_sandbox(launch, stack)
@@ -118,6 +121,7 @@ class Attempt:
         spec = self._spec
         if (session := self._agent.session) is None:
             return
+        session.share_prefix(self._task.name)
         if spec.sampling:
             session.sample_with(spec.sampling)
             self._notes["sampling"] = spec.sampling
@@ -147,6 +151,8 @@ class Attempt:
         async with steps.network_of(step.agent, task, sandbox):
             with self._timed("agent"):
                 self._ending = await self._agent.run(step, sandbox, folder / "agent.log")
+            if self._agent.session:
+                self._timing.agent_start += self._agent.session.start_seconds
             self._check_prefix(is_last_step=False)
             if sandbox and self._spec.after_agent:
                 place = (self._context, task, step, sandbox, baseline, patch)
@@ -201,8 +207,9 @@ class Attempt:
 
     def _result(self, verdict: Verdict) -> Rollout:
         calls = self._agent.calls
-        self._timing.total = time.time() - self._timing.started
+        self._timing.total = time.time() - self._timing.started if self._limited_by else 0
         self._timing.model = sum(call.seconds for call in calls)
+        self._timing.model_wait = sum(call.waiting_seconds for call in calls)
         if self._ending and self._ending.exit_code and not self._ending.halt:
             self._notes["exit_code"] = self._ending.exit_code
         if verdict.stop in ("agent_error", "context_full") and calls and calls[-1].failure:
@@ -225,6 +232,7 @@ class Attempt:
             protection=self._score.protection,
             usage=Usage.of(calls),
             timing=Timing(**{name: round(value, 3) for name, value in self._timing}),
+            limited_by=self._limited_by,
             notes=self._notes,
         )
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
@@ -20,8 +22,10 @@ from tapdeck.harnesses.registry import make_harness
 from tapdeck.interception.server import Server
 from tapdeck.interception.spending import Spending
 from tapdeck.interception.upstream.check import check_upstream, logprob_mode
+from tapdeck.interception.upstream.client import Upstream
+from tapdeck.interception.upstream.load import read_loads
 from tapdeck.rollout.failure import Failure
-from tapdeck.rollout.result import Rollout
+from tapdeck.rollout.result import Limit, Rollout
 from tapdeck.sandbox.base import KeepsImages, capabilities_of
 from tapdeck.sandbox.choose import open_backend
 from tapdeck.sandbox.door import DoorFolder, sweep_doors
@@ -29,6 +33,7 @@ from tapdeck.sandbox.environment import HOST_IMAGE
 from tapdeck.tasksets.task import Task
 from tapdeck.worker.agent import reply_limit
 from tapdeck.worker.attempt import Attempt, keep_images
+from tapdeck.worker.auto_concurrency import AutoConcurrency, Reading
 from tapdeck.worker.base import AttemptSpec, PolicyUpdate, WorkerInfo
 from tapdeck.worker.context import WorkerContext
 from tapdeck.worker.preflight import (
@@ -46,6 +51,8 @@ from tapdeck.worker.tool_check import require_tool_parser
 log = logging.getLogger(__name__)
 
 CONCURRENCY = 16
+POLL_SECONDS = 2.0
+"""Between two readings of the servers' load."""
 
 
 class LocalWorker:
@@ -77,7 +84,29 @@ class LocalWorker:
                 await self._open_server(stack, offline)
             budget = context.settings.memory_budget_mb or free_memory_mb()
             self._admission = Admission(self.capacity, budget)
+            if context.server and not offline and await self._can_adapt(context.server):
+                self.info.upstream["auto_concurrency"] = True
+                adapting = self._adapt(context.server.sampler.upstream, free_memory_mb() // 4)
+                stack.push_async_callback(cancel_all, [asyncio.create_task(adapting)])
             yield self
+
+    async def _can_adapt(self, server: Server) -> bool:
+        """Not for sandboxes on other machines, whose load is not seen from here."""
+        if self._context.settings.concurrency or self._context.capabilities.remote:
+            return False
+        return bool(await read_loads(server.sampler.upstream))
+
+    async def _adapt(self, upstream: Upstream, reserve_mb: int) -> None:
+        admission = self._admission
+        auto = AutoConcurrency(self.capacity)
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            loads = await read_loads(upstream) if admission.running else {}
+            lacking = _lacking(reserve_mb)
+            turns = upstream.replicas.prompts.count
+            auto.update(Reading(loads, admission.running, turns, admission.ended, lacking))
+            self.capacity = auto.limit
+            admission.resize(auto.limit, auto.limited_by)
 
     async def _open_backend(self, stack: AsyncExitStack, owner: str) -> None:
         settings = self._context.settings
@@ -180,10 +209,12 @@ class LocalWorker:
         return isinstance(backend, KeepsImages) and await backend.has_image(name)
 
     @asynccontextmanager
-    async def _slot(self, task: Task) -> AsyncIterator[None]:
-        async with self._admission.admitted(self._memory_mb(task)):
+    async def _slot(self, task: Task) -> AsyncIterator[Limit]:
+        async with self._admission.admitted(self._memory_mb(task)) as limited_by:
             self._raise_if_fatal()
-            yield
+            is_here = not self._context.capabilities.remote
+            lacks_cpu = limited_by == "concurrency" and is_here and is_host_busy()
+            yield "cpu" if lacks_cpu else limited_by
 
     def _memory_mb(self, task: Task) -> int:
         if self._context.backend is None or self._context.capabilities.remote:
@@ -232,42 +263,68 @@ def free_memory_mb() -> int:
     return min(limits) * 9 // 10 // 2**20
 
 
+def is_host_busy() -> bool:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return os.getloadavg()[0] > (cores or 1)
+
+
+def _lacking(reserve_mb: int) -> Limit | None:
+    """The budget knows neither of other runners, nor of what a task without a limit uses."""
+    if free_memory_mb() < reserve_mb:
+        return "memory"
+    return "cpu" if is_host_busy() else None
+
+
 class Admission:
     """Lets rollouts start in order, as slots and memory allow."""
 
     def __init__(self, slots: int, memory_mb: int) -> None:
         self._slots = slots
         self._budget_mb = memory_mb
-        self._running = 0
+        self._limited_by: Limit = "concurrency"
+        self.running = 0
+        self.ended = 0
         self._used_mb = 0
         self._queue = asyncio.Lock()  # First come, first served, so a large task is not starved.
         self._freed = asyncio.Event()
+        self._lacked_memory = False
+        """When a rollout last had to wait."""
         self._has_warned = False
 
+    def resize(self, slots: int, limited_by: Limit = "concurrency") -> None:
+        """Those that run beyond a lower number go on."""
+        self._slots = slots
+        self._limited_by = limited_by
+        self._freed.set()
+
     @asynccontextmanager
-    async def admitted(self, memory_mb: int) -> AsyncIterator[None]:
+    async def admitted(self, memory_mb: int = 0) -> AsyncIterator[Limit]:
+        """Gives what limits the number that run."""
         async with self._queue:
             while not self._has_room(memory_mb):
                 self._freed.clear()
                 await self._freed.wait()
-            self._running += 1
+            self.running += 1
             self._used_mb += memory_mb
         try:
-            yield
+            yield "memory" if self._lacked_memory else self._limited_by
         finally:
-            self._running -= 1
+            self.running -= 1
+            self.ended += 1
             self._used_mb -= memory_mb
             self._freed.set()
 
     def _has_room(self, memory_mb: int) -> bool:
-        if self._running >= self._slots:
+        if self.running >= self._slots:
+            self._lacked_memory = False
             return False
-        fits = not self._running or self._used_mb + memory_mb <= self._budget_mb
+        fits = not self.running or self._used_mb + memory_mb <= self._budget_mb
+        self._lacked_memory |= not fits
         if not fits and not self._has_warned:
             self._has_warned = True
             log.info(
                 "Memory holds the concurrency to %d. --memory-budget-mb (now %d) changes that.",
-                self._running,
+                self.running,
                 self._budget_mb,
             )
         return fits

@@ -43,7 +43,8 @@ class RunSettings(SandboxSettings, ModelSettings, AgentSettings):
     clock: Literal["wall", "agent"] = "wall"
     """`agent` leaves the wait for the model out of the agent's time."""
     concurrency: int | None = Field(None, ge=1)
-    """Rollouts at once. The default is 16, or 1 on the embedded model."""
+    """Rollouts at once. The default starts at 16, and follows the load of a vLLM or SGLang. It is 1
+    on the embedded model."""
     ray: str | None = None
     """Run the rollouts on the Ray cluster at this address, or `auto`."""
     retries: int = Field(1, ge=0)

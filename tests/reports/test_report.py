@@ -5,6 +5,7 @@ import pytest
 
 from tapdeck.reports.summary import summarise
 from tapdeck.rollout.failure import Failure
+from tapdeck.worker.settings import RunSettings
 from tests.reports.runs import DOWN, tapdeck, write_run
 
 
@@ -42,7 +43,7 @@ def test_tokens_cost_and_time(tmp_path):
     text = tapdeck("report", tmp_path, *prices, "--cached-price", 0.5)
     assert "cost 9.5000" in text
     assert "2 malformed (25.0%)" in text and "1 cut by length (10.0%)" in text
-    assert "setup 10%, model 50%, agent 20%, tests 20%" in text
+    assert "setup 10%, model 50%, tools 20%, tests 20%" in text
     assert "finite" in tapdeck("report", tmp_path, "--threshold", "nan", status=2)
 
 
@@ -80,3 +81,26 @@ def test_names_stay_text_in_every_format(tmp_path):
     assert json.loads(texts["json"])["tasks"][0]["task"] == name
     [row] = csv.DictReader(texts["csv"].splitlines())
     assert row["task"].startswith("'=1+1") and row["mean"] == "-0.5"
+
+
+@pytest.mark.parametrize(
+    ("timing", "limited_by", "setting"),
+    [
+        ({"slot": 5}, "concurrency", "concurrency"),
+        ({"slot": 5}, "memory", "memory_budget_mb"),
+        ({"slot": 5}, "cpu", "ray"),
+        ({"slot": 5}, "servers", "upstream"),
+        ({"slot": 5, "model_wait": 3}, "concurrency", "upstream"),
+        ({"slot": 0.1, "image": 9}, "concurrency", "image_budget_gb"),
+        ({"setup": 9}, None, "sandbox"),
+        ({"agent": 20, "agent_start": 15}, None, "agent"),
+        ({"tests": 9}, None, "cpus"),
+    ],
+)
+def test_the_report_names_the_setting_that_would_help_most(tmp_path, timing, limited_by, setting):
+    result = {"reward": 1, "timing": {"agent": 5, "model": 4} | timing, "limited_by": limited_by}
+    summary = summarise(write_run(tmp_path, {"a": [result]}, settings={"agent": "pi"}))
+    assert summary.advice["setting"] == setting
+    assert setting in RunSettings.model_fields
+    assert f"--{setting.replace('_', '-')}" in summary.advice["text"]
+    assert " ".join(tapdeck("report", tmp_path).split()).count(summary.advice["text"]) == 1

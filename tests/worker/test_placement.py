@@ -47,6 +47,15 @@ class Cluster:
         return work
 
 
+async def test_a_node_that_gains_slots_takes_those_that_wait():
+    cluster = Cluster("a", 1)
+    work = await cluster.start(*[None] * 9)
+    cluster.placement.resize(cluster.placement.nodes["a"], 6)
+    await settle()
+    assert len(cluster.ran[None]) == 6
+    await cancel_all(work)
+
+
 async def test_samples_stay_together_and_tasks_spread():
     cluster = Cluster("abcd", 4)
     cluster.gate.set()

@@ -97,12 +97,15 @@ class Upstream:
         except TimeoutError:
             raise ApiError("reissued", "The call was stopped for a weight update.", 503) from None
 
-    async def json(self, url: str, body: bytes | None = None, *, timeout: float | None = 10) -> Any:
+    async def read(self, url: str, body: bytes | None = None, *, timeout: float | None) -> bytes:
         """GET, or POST if there is a body."""
         with self._as_refusals(url):
             method = "GET" if body is None else "POST"
             async with asyncio.timeout(timeout), self._send(method, url, body) as response:
-                data = await response.read()
+                return await response.read()
+
+    async def json(self, url: str, body: bytes | None = None, *, timeout: float | None = 10) -> Any:
+        data = await self.read(url, body, timeout=timeout)
         try:
             return msgspec.json.decode(data) if data else None
         except (ValueError, RecursionError):

@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +17,9 @@ from tapdeck.wire.errors import ApiError
 from tapdeck.wire.reply import Reply
 
 CHECK_EVERY = 1.0
+REMEMBERED_PREFIXES = 4096
+GROUP = 8
+"""A usual group's size. So many sessions that share a prefix can go to one replica together."""
 _NO_SIGN_OF_ILLNESS = ("paused", "aborted", "reissued", "parser_failed")
 LONGEST_PAUSE = 3600.0
 """Seconds for which a server is waited for that says it is paused, or sends `Retry-After`."""
@@ -44,6 +46,10 @@ class Replica:
         return max(0.0, self.not_before - time.monotonic())
 
     @property
+    def is_sound(self) -> bool:
+        return self.watcher is None and not self.retry_after
+
+    @property
     def root(self) -> str:
         """Where vLLM's own routes are."""
         return self.url.removesuffix("/v1")
@@ -54,22 +60,31 @@ class Preference:
     """For sessions that share a prefix, and so should share a replica's cache of it."""
 
     url: str | None
-    """The replica that has the prefix already."""
+    """A replica that has the prefix already."""
     key: str
-    """Without that replica, sessions with one key agree on another."""
+    """Those that took a session with this key have it too."""
 
-    def among(self, replicas: list[Replica]) -> Replica | None:
-        def rank(replica: Replica) -> tuple[bool, int]:
-            return replica.url != self.url, zlib.crc32(f"{self.key} {replica.url}".encode())
 
-        sound = (each for each in replicas if each.watcher is None and not each.retry_after)
-        return min(sound, key=rank, default=None)
+@dataclass
+class Prompts:
+    """Of answered calls."""
+
+    count: int = 0
+    tokens: int = 0
+
+    @property
+    def mean(self) -> float:
+        return self.tokens / max(1, self.count)
 
 
 class Replicas:
     def __init__(self, urls: list[str], is_healthy: Callable[[Replica], Awaitable[bool]]) -> None:
         self._is_healthy = is_healthy
         self.all = [Replica(url) for url in dict.fromkeys(urls)]
+        self.prompts = Prompts()
+        self._first_prompts = Prompts()
+        self._prefixes: OrderedDict[str, set[str]] = OrderedDict()
+        """For the keys of the latest preferences, the URLs that their sessions went to."""
 
     def replace(self, urls: list[str]) -> None:
         known = {replica.url: replica for replica in self.all}
@@ -90,11 +105,43 @@ class Replicas:
             load = replica.sessions + replica.running
             return replica.dead, replica.retry_after, replica is current, is_suspect, load
 
-        preferred = preference.among(self.all) if preference and not move else None
-        chosen = preferred or min(self.all, key=rank)
+        chosen = min(self.all, key=rank)
+        if preference:
+            holders = self._holders(preference)
+            most = 0 if move else chosen.sessions + self._imbalance(preference, chosen)
+            near = [each for each in self.all if each.url in holders and each.sessions < most]
+            chosen = min((each for each in near if each.is_sound), key=rank, default=chosen)
+            holders.add(chosen.url)
         self.release(current)
         chosen.sessions += 1
         return chosen
+
+    def _imbalance(self, preference: Preference, idlest: Replica) -> float:
+        """How many more sessions than the idlest a replica may have, and still be preferred.
+
+        A task's prompt counts for as much as it is of the usual context. Long rollouts of one task
+        gain little from sharing it, and together they can overflow a replica's cache.
+        """
+        most = GROUP + idlest.sessions / 2
+        if preference.url:
+            return most
+        if not idlest.sessions:
+            return 0
+        return most * min(1, (self._first_prompts.mean + 1) / (self.prompts.mean + 1))
+
+    def count_prompt(self, tokens: int, *, is_first: bool) -> None:
+        for prompts in [self.prompts, self._first_prompts] if is_first else [self.prompts]:
+            prompts.count += 1
+            prompts.tokens += tokens
+
+    def _holders(self, preference: Preference) -> set[str]:
+        holders = self._prefixes.setdefault(preference.key, set())
+        self._prefixes.move_to_end(preference.key)
+        if len(self._prefixes) > REMEMBERED_PREFIXES:
+            self._prefixes.popitem(last=False)
+        if preference.url:
+            holders.add(preference.url)
+        return holders
 
     def any_live(self) -> Replica:
         """For a request that belongs to no session. If all are dead, the first."""
@@ -105,8 +152,7 @@ class Replicas:
             replica.sessions -= 1
 
     def has_other(self, replica: Replica | None) -> bool:
-        others = (other for other in self.all if other is not replica)
-        return any(other.watcher is None and not other.retry_after for other in others)
+        return any(other.is_sound for other in self.all if other is not replica)
 
     def report(self, replica: Replica, api_error: ApiError) -> None:
         if api_error.retry_after and api_error.retry_after <= LONGEST_PAUSE:

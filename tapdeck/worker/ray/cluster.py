@@ -9,7 +9,7 @@ import pickle
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -113,8 +113,9 @@ class ClusterWorker:
                 await self._send_policy(actor)
                 node = NodeSlots(node_id, actor, slots)
                 self._folders[node] = {}
-                self._copiers.add(copier := asyncio.create_task(self._copy_tapes(node)))
-                copier.add_done_callback(self._copiers.discard)
+                self._follow(self._copy_tapes(node))
+                if info.upstream.get("auto_concurrency"):
+                    self._follow(self._copy_capacity(node))
                 self._placement.add(node)
         except BaseException as error:
             await _stop_actor(actor)
@@ -126,6 +127,17 @@ class ClusterWorker:
             raise
         if not self.info.versions:
             self.info = info
+
+    def _follow(self, work: Coroutine[Any, Any, None]) -> None:
+        self._copiers.add(copier := asyncio.create_task(work))
+        copier.add_done_callback(self._copiers.discard)
+
+    async def _copy_capacity(self, node: NodeSlots) -> None:
+        """Each node finds its own concurrency."""
+        while self._nodes.get(node.id) is node:
+            with suppress(RayError):  # An attempt or a tape's copy will notice a lost node.
+                self._placement.resize(node, await node.actor.capacity.remote())
+            await asyncio.sleep(WATCH_EVERY)
 
     async def _send_policy(self, actor: Any) -> None:
         """To a node that is joining, which `switch` does not reach yet."""
@@ -206,7 +218,9 @@ class ClusterWorker:
     async def attempt(self, spec: AttemptSpec, folder: Path) -> Rollout:
         needed = await self._image_of(spec.task)
         for _ in range(MOST_LOSSES):
+            asked = time.monotonic()
             async with self._placement.slot(needed, partial(self._fetch_ahead, spec.task)) as node:
+                waited = time.monotonic() - asked
                 if data := await self._on_node(node, spec, folder):
                     break
             if Tape.read(folder / "tape.jsonl").turns:  # The next attempt may carry on from it.
@@ -220,6 +234,7 @@ class ClusterWorker:
         rollout, image = await asyncio.to_thread(
             result_archive.unpack, io.BytesIO(data), spec, folder
         )
+        rollout.timing.slot = round(rollout.timing.slot + waited, 3)
         self.info.images |= {spec.task.name: image} if image else {}
         return rollout
 

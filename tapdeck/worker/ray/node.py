@@ -63,6 +63,9 @@ class Node:
             return error
         return worker.info, worker.capacity
 
+    async def capacity(self) -> int:
+        return self._worker.capacity
+
     async def close(self) -> None:
         await cancel_all(set(self._work.values()))
         await self._stack.aclose()

@@ -74,6 +74,10 @@ class Placement:
 
     def add(self, node: NodeSlots) -> None:
         self.nodes[node.id] = node
+        self.resize(node, node.slots)
+
+    def resize(self, node: NodeSlots, slots: int) -> None:
+        node.slots = slots
         while self._window_size < 2 * self.slots:
             self._window_size += 1
             self._window.release()

@@ -1,0 +1,1 @@
+"""The trace, the model servers and the agent of `throughput.py`."""

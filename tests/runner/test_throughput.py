@@ -1,0 +1,348 @@
+"""What keeps the model's servers busy. benchmarks/throughput.py measures how well it does."""
+
+import asyncio
+import itertools
+import os
+import random
+import shlex
+import subprocess
+import sys
+from collections import Counter
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
+
+from tapdeck import Client, Runner, Taskset, load_run
+from tapdeck.interception.upstream.load import Load, parse_load
+from tapdeck.interception.upstream.replicas import Preference, Replica, Replicas
+from tapdeck.models.scripted import Reply, ScriptedModel
+from tapdeck.service.server import Service
+from tapdeck.worker import local
+from tapdeck.worker.auto_concurrency import AutoConcurrency, Reading
+from tapdeck.worker.settings import RunSettings
+from tests.interception.clients import until
+from tests.runner.kit import TINY_AGENT, by_turn, make_task, question, running, shell, where
+from tests.test_docs import examples
+
+VLLM = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
+SGLANG = ("sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage")
+
+
+def metrics_page(names, *engines, model="m"):
+    """The names and labels are those of vLLM 0.33 and SGLang 1.0."""
+    registry = CollectorRegistry()
+    labels = ["model_name", "engine"]
+    for name, values in zip(names, zip(*engines, strict=True), strict=True):
+        gauge = Gauge(name, "Help.", labels, registry=registry)
+        for index, value in enumerate(values):
+            gauge.labels(model, index).set(value)
+    Gauge(f"{names[1]}_by_reason", "Help.", labels, registry=registry).labels(model, 0).set(99)
+    Histogram("vllm:e2e_request_latency_seconds", "Help.", registry=registry).observe(1)
+    return generate_latest(registry).decode()
+
+
+class ModelWithSlots(ScriptedModel):
+    def __init__(self, slots, seconds=0.05):
+        super().__init__(self._sample)
+        self._slots = slots
+        self._seconds = seconds
+        self._semaphore = asyncio.Semaphore(slots)
+        self.open = self.most_open = self.scrapes = 0
+
+    async def _sample(self, body):
+        self.open += 1
+        self.most_open = max(self.most_open, self.open)
+        try:
+            async with self._semaphore:
+                await asyncio.sleep(self._seconds)
+        finally:
+            self.open -= 1
+        return "Yes."
+
+    def _routes(self):
+        return [*super()._routes(), web.get("/metrics", self._metrics)]
+
+    async def _metrics(self, request):
+        self.scrapes += 1
+        sampling = min(self.open, self._slots)
+        return web.Response(text=metrics_page(VLLM, (sampling, self.open - sampling, 0)))
+
+
+@pytest.fixture(autouse=True)
+def idle_host(monkeypatch):
+    monkeypatch.setattr(os, "getloadavg", lambda: (0, 0, 0))
+    monkeypatch.setattr(local, "POLL_SECONDS", 0.02)
+
+
+def questions():
+    return Taskset(lambda: (question(f"q{number}") for number in itertools.count()))
+
+
+@asynccontextmanager
+async def direct(model, tmp_path, **settings):
+    async with (
+        model,
+        Runner(agent="direct", upstream=model.url, out=tmp_path, **settings) as runner,
+    ):
+        yield runner
+
+
+async def take_until(stream, condition):
+    async with asyncio.timeout(120), aclosing(stream):
+        async for rollout in stream:
+            assert rollout.reward == 1
+            if condition():
+                return
+
+
+async def test_the_concurrency_rises_for_a_server_with_room(tmp_path):
+    async with direct(model := ModelWithSlots(1000, seconds=0.5), tmp_path) as runner:
+        await take_until(runner.rollouts(questions()), lambda: model.most_open > 16)
+        assert runner.metrics()["concurrency"] > 16
+    assert load_run(tmp_path).info.upstream["auto_concurrency"]
+
+
+async def test_the_concurrency_falls_for_a_server_with_a_queue(tmp_path):
+    async with direct(ModelWithSlots(4), tmp_path) as runner:
+        await take_until(runner.rollouts(questions()), lambda: runner.metrics()["concurrency"] < 15)
+    assert "servers" in {each.limited_by for each in load_run(tmp_path).rollouts}
+
+
+async def test_the_concurrency_does_not_rise_once_memory_runs_low(tmp_path, monkeypatch):
+    async with direct(model := ModelWithSlots(1000, seconds=0.2), tmp_path) as runner:
+        monkeypatch.setattr(local, "free_memory_mb", lambda: 1)
+        await take_until(runner.rollouts(questions()), lambda: len(model.served) > 60)
+    assert model.most_open <= 16
+    assert "memory" in {each.limited_by for each in load_run(tmp_path).rollouts}
+
+
+async def test_a_concurrency_that_is_set_is_kept(tmp_path):
+    async with direct(model := ModelWithSlots(1000), tmp_path, concurrency=3) as runner:
+        await take_until(runner.rollouts(questions()), lambda: len(model.served) > 20)
+    assert model.most_open <= 3 and not model.scrapes
+
+
+async def test_a_server_without_metrics_gets_sixteen(tmp_path):
+    async with direct(model := ScriptedModel(["Yes."]), tmp_path) as runner:
+        await take_until(runner.rollouts(questions()), lambda: len(model.served) > 40)
+        assert runner.metrics()["concurrency"] == 16
+    assert "auto_concurrency" not in runner.info.upstream
+
+
+async def test_a_client_follows_the_concurrency_of_its_service(tmp_path):
+    async with ModelWithSlots(1000, seconds=0.5) as model:
+        settings = RunSettings.of({"agent": "direct", "upstream": model.url})
+        async with (
+            Service(settings, [question()], "key").serving("127.0.0.1", 0) as url,
+            Client(url, api_key="key", out=tmp_path) as client,
+        ):
+            stream = client.rollouts([question()], samples=100_000)
+            await take_until(stream, lambda: client.metrics()["concurrency"] > 16)
+
+
+def settled_limit(load_of, *, sessions=1.0, calls=0.5, host_lacks=None):
+    """Rollouts of ten turns fill the limit. The arguments are for each of them."""
+    auto, turns = AutoConcurrency(16), 0
+    for _ in range(500):
+        count = auto.limit
+        turns += count
+        replica = Replica("url", sessions=count * sessions, running=count * calls)
+        auto.update(Reading({replica: load_of(count)}, count, turns, turns // 10, host_lacks))
+    return auto.limit, auto.limited_by
+
+
+def test_contexts_that_wait_for_tools_count_against_the_cache():
+    # 100 contexts fill the cache, and the server reports only the half that are being sampled.
+    assert settled_limit(lambda count: Load(count / 2, 0, count / 200)) == (60, "servers")
+
+
+def test_rollouts_in_their_set_up_or_tests_do_not_count_against_it():
+    def load_of(count):
+        return Load(count / 4, 0, count / 400)
+
+    assert settled_limit(load_of, sessions=0.5, calls=0.25) == (120, "servers")
+
+
+def test_a_busy_machine_or_another_clients_queue_leaves_sixteen():
+    assert settled_limit(lambda count: Load(count / 2, 0, 0), host_lacks="cpu") == (16, "cpu")
+    assert settled_limit(lambda count: Load(256, 1000, 0.9)) == (16, "servers")
+
+
+def test_the_limit_does_not_rise_while_it_is_unused_or_unwatched():
+    auto = AutoConcurrency(16)
+    for turns in range(0, 1000, 20):
+        auto.update(Reading({Replica("url", 4, 2): Load(2, 0, 0)}, 4, turns, turns))
+        auto.update(Reading({}, 16, turns + 10, turns + 10))
+    assert auto.limit == 16
+
+
+@pytest.mark.parametrize("names", [VLLM, SGLANG])
+def test_any_metrics_page_gives_its_load_or_none(names):
+    source = random.Random(0)
+    for _ in range(100):
+        engines = [(source.randrange(99), source.randrange(99), source.random()) for _ in "ab"]
+        model = "".join(source.choices('ab/ "\\{}=,\né#', k=8))
+        page = metrics_page(names, *engines, model=model)
+        sampling, waiting, usage = map(sum, zip(*engines, strict=True))
+        assert parse_load(page) == Load(sampling, waiting, usage / 2)
+        assert parse_load(page.replace("\n", "\r\n")) == parse_load(page)
+        assert parse_load(page.replace(source.choice(names), "other")) is None
+        place = source.randrange(len(page))
+        broken = parse_load(page[:place] + source.choice('{}" ,\n=-') + page[place + 1 :])
+        assert broken is None or min(vars(broken).values()) >= 0
+    assert parse_load(metrics_page(names, (1, float("nan"), 0))) is None
+
+
+def assigned(replicas, *keys):
+    return [replicas.assign(None, preference=Preference(None, key)).url for key in keys]
+
+
+def busy_replicas(first_prompt):
+    replicas = Replicas(list("abcd"), None)
+    replicas.count_prompt(first_prompt, is_first=True)
+    replicas.count_prompt(20_000, is_first=False)
+    assigned(replicas, *"0123")
+    return replicas
+
+
+def test_a_tasks_samples_share_a_replica_until_it_is_overloaded():
+    urls = assigned(busy_replicas(first_prompt=19_000), *["task"] * 12)
+    assert sorted(Counter(urls).values()) == [3, 9]
+
+
+def test_long_rollouts_of_a_short_prompt_are_spread_and_no_replica_stays_idle():
+    assert len(set(assigned(busy_replicas(first_prompt=500), *["task"] * 8))) == 4
+    assert assigned(Replicas(list("abcd"), None), *["task"] * 4) == list("abcd")
+
+
+def test_samples_avoid_a_replica_that_has_failed():
+    replicas = busy_replicas(first_prompt=19_000)
+    assert assigned(replicas, "task") == ["a"]
+    replicas.all[0].not_before = float("inf")
+    assert assigned(replicas, "task", "task") == ["b", "b"]
+
+
+async def test_a_group_goes_to_one_replica_beside_other_work(tmp_path):
+    def script(body):
+        return Reply("Yes.", delay=999 * (body["messages"][0]["content"] == "stuck"))
+
+    async with AsyncExitStack() as stack:
+        models = [await stack.enter_async_context(ScriptedModel(script)) for _ in "ab"]
+        urls = [model.url for model in models]
+        runner = await stack.enter_async_context(
+            Runner(agent="direct", upstream=urls, out=tmp_path)
+        )
+        stuck = asyncio.create_task(runner.group(question("stuck"), 2))
+        await until(lambda: all(model.requests for model in models))
+        group = await runner.group(question(), 6)
+        stuck.cancel()
+    assert len({each.tape.calls[0].replica for each in group.rollouts}) == 1
+
+
+def first_sample_straggles(release):
+    seen = Counter()
+
+    async def script(body):
+        seen[name := body["messages"][0]["content"]] += 1
+        if seen[name] == 1:
+            await release.wait()
+        return "Yes."
+
+    return script
+
+
+async def test_stragglers_leave_their_groups_other_slots_to_later_groups(tmp_path):
+    model = ScriptedModel(first_sample_straggles(release := asyncio.Event()))
+    async with (
+        direct(model, tmp_path, concurrency=4) as runner,
+        aclosing(runner.groups(questions().head(6), 4)) as stream,
+    ):
+        first = asyncio.ensure_future(anext(stream))
+        await until(lambda: len(model.requests) - len(model.served) == 4 and len(model.served) >= 9)
+        assert len({each["messages"][0]["content"] for each in model.requests}) == 4
+        release.set()
+        groups = [await first] + [group async for group in stream]
+    assert [group.rewards for group in groups] == [[1] * 4] * 6
+
+
+async def test_a_stream_starts_no_more_groups_than_would_stay_fresh(tmp_path):
+    model = ScriptedModel(first_sample_straggles(release := asyncio.Event()))
+    async with (
+        direct(model, tmp_path, concurrency=4) as runner,
+        aclosing(runner.groups(questions(), 4, max_staleness=1)) as stream,
+    ):
+        first = asyncio.ensure_future(anext(stream))
+        await until(lambda: len(model.served) == 6)
+        await asyncio.sleep(1.2)  # A stream looks for room each second.
+        assert len(model.requests) == 8
+        release.set()
+        await first
+
+
+async def test_each_part_of_a_rollouts_time_is_counted_as_itself(tmp_path):
+    test = {"tests/test.sh": "#!/bin/bash\nsleep 0.3; echo 1 > /logs/verifier/reward.txt\n"}
+    task = make_task(tmp_path, files=test).model_copy(update={"setup": "sleep 0.3"})
+    script = by_turn(shell("sleep 0.3", delay=0.3), "Done.")
+    async with running(script, tmp_path, concurrency=1) as (_, runner):
+        first, second = sorted((await runner.group(task, 2)).rollouts, key=lambda r: r.timing.slot)
+        metrics = runner.metrics()
+        assert not [name for name in runner.metrics() if name.startswith(("time/", "advice/"))]
+    timing = first.timing
+    tools = timing.agent - timing.agent_start - timing.model
+    assert min(timing.setup, timing.model, tools, timing.tests) >= 0.29
+    assert timing.agent_start > 0
+    assert second.timing.slot >= 1.2 and second.limited_by == "concurrency"
+    shares = {name: share for name, share in metrics.items() if name.startswith("time/")}
+    assert len(shares) == 8 and sum(shares.values()) == pytest.approx(1)
+    assert sum(name.startswith("advice/") for name in metrics) == 1
+
+
+STREAMING_AGENT = """
+import os, urllib.request
+body = b'{"messages": [{"role": "user", "content": "Hi"}], "stream": true}'
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+headers = {"x-api-key": os.environ["OPENAI_API_KEY"]}
+urllib.request.urlopen(urllib.request.Request(url, body, headers)).read()
+"""
+
+
+async def test_the_silence_before_a_streams_first_token_is_a_wait(tmp_path):
+    command = f"python3 -c {shlex.quote(STREAMING_AGENT)}"
+    script = [Reply("That is all done now.", delay=0.3, pace=0.1)]
+    async with running(script, tmp_path, agent_command=command) as (_, runner):
+        timing = (await runner.run(make_task(tmp_path))).timing
+    assert timing.model >= timing.model_wait >= 0.29
+
+
+async def test_a_wait_for_memory_or_on_a_busy_machine_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "getloadavg", lambda: (9999, 0, 0))
+    settings = {"agent": "nop", "memory_budget_mb": 100, "out": tmp_path / "run"}
+    async with Runner(**settings, **where("bwrap")) as runner:
+        group = await runner.group(make_task(tmp_path), 2)
+    assert {each.limited_by for each in group.rollouts} == {"cpu", "memory"}
+
+
+async def test_the_example_in_the_docs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    batches = []
+    agent = f'agent="command", agent_command={TINY_AGENT!r}, **{where("bwrap")}'
+    async with ScriptedModel(["Done."]) as model:
+        [(_, code)] = examples("docs/throughput.md", model.url)
+        changes = {"size=8": "size=2", "range(100)": "range(2)", "stream, 16": "stream, 1"}
+        for old, new in (changes | {'agent="pi"': f"concurrency=2, {agent}"}).items():
+            code = code.replace(old, new)
+        await asyncio.to_thread(exec, code, {"train_and_push_weights": batches.append})
+    assert [len(group.rollouts) for [group] in batches] == [2, 2]
+    assert "'time/model'" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs():
+    where("bwrap")
+    script = Path(__file__).parents[2] / "benchmarks/throughput.py"
+    flags = ["--loops=auto", "--batch=1", "--steps=1", "--most-turns=2", "--speed=200"]
+    printed = subprocess.check_output([sys.executable, script, *flags], text=True)
+    assert [line.split()[0] for line in printed.splitlines()[1:]] == ["ideal", "auto"]
