@@ -85,6 +85,8 @@ class Start:
     """Text to write first, by path within `job.scratch`."""
     path: list[str] = field(default_factory=list)
     """Folders to add at the end of PATH."""
+    setup: str = ""
+    """Lines of bash to run first, as the agent's user."""
 
 
 class Harness:
@@ -146,7 +148,7 @@ class Harness:
         own |= {KEY_VARIABLE: job.api_key, "BASH_ENV": job.shell_env}
         await _write(sandbox, job.scratch, start.files | {"shell-env": ""}, self._skills)
         script = [copy_command(folder, f"{job.scratch}/skills") for folder in job.skills_dirs]
-        script += [f"undo={job.shell_env}\n", _SWAP_VARIABLES]
+        script += [f"{start.setup}\n", f"undo={job.shell_env}\n", _SWAP_VARIABLES]
         script += [f'export PATH="$PATH:{folder}"\n' for folder in start.path]
         return await sandbox.run(
             f"{''.join(script)}exec {shlex.join(start.command)}",

@@ -2,8 +2,12 @@
 
 import json
 import shutil
+from dataclasses import replace
+from unittest import mock
 
 import tapdeck
+from tapdeck.harnesses.registry import make_harness
+from tapdeck.harnesses.settings import AgentSettings
 from tapdeck.models.scripted import Reply, ScriptedModel
 from tapdeck.wire.request import text_of
 from tests.engine.fixtures import BASE_IMAGE
@@ -12,6 +16,7 @@ from tests.needs import need
 SHELLS = dict.fromkeys(["bash", "Bash", "run_shell_command"], "command") | {"exec_command": "cmd"}
 WITH_PYTHON = ("mini-swe-agent", "terminus-2")
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+FOR_SPEED = ("OPENCODE_MODELS_PATH", "BUN_JSC_useFTLJIT", "NODE_COMPILE_CACHE")
 
 
 def tool_names(body):
@@ -76,6 +81,18 @@ def task(check="true", **fields):
     environment = tapdeck.Environment(workdir="/app")
     defaults = {"name": "test", "instruction": "Do it.", "environment": environment}
     return tapdeck.Task(**defaults | {"reward": reward} | fields)
+
+
+def unprepared(agent):
+    """A block in which the agent starts without what tapdeck gives it only for speed."""
+    kind = type(make_harness(AgentSettings(agent=agent)))
+
+    def start(self, job, usual=kind.start):
+        start = usual(self, job)
+        env = {name: value for name, value in start.env.items() if name not in FOR_SPEED}
+        return replace(start, env=env, setup="")
+
+    return mock.patch.object(kind, "start", start)
 
 
 async def roll_out(agent, script, task, out, *, sandbox="bwrap", model=None, **settings):

@@ -33,7 +33,7 @@ class OpenCode(Harness):
     version = "1.19.5"
     features = FEATURES
     glibc = (2, 17)
-    memory_mb = 700
+    memory_mb = 550
     prompt_tokens = 8000
 
     async def install(self, architecture: str) -> dict[str, Path]:
@@ -46,7 +46,12 @@ class OpenCode(Harness):
         for kind in ("config", "data", "cache", "state"):
             env[f"XDG_{kind.upper()}_HOME"] = f"{job.scratch}/{kind}"
         env["OPENCODE_CONFIG"] = f"{job.scratch}/opencode.json"
-        files = {"opencode.json": json.dumps(self._config(job)), **NOTHING_TO_INSTALL}
+        # Half of its start would go to its catalogue of other providers' models.
+        env["OPENCODE_MODELS_PATH"] = f"{job.scratch}/no-models.json"
+        # Bun's last tier of JIT compilation costs more than it saves, even in a long rollout.
+        env["BUN_JSC_useFTLJIT"] = "0"
+        files = {"opencode.json": json.dumps(self._config(job)), "no-models.json": "{}"}
+        files |= NOTHING_TO_INSTALL
         if self.settings.system_prompt is not None:
             files["prompt.txt"] = self.settings.system_prompt
         if self.settings.append_system_prompt is not None:

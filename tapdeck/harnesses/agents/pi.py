@@ -4,12 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tapdeck.harnesses.agents.compile_cache import (
+    COMPILE_CACHE,
+    LINK_COMPILE_CACHE,
+    add_compile_cache,
+)
 from tapdeck.harnesses.agents.ripgrep import RIPGREP_PATH, ripgrep
 from tapdeck.harnesses.base import BUNDLES, FEATURES, KEY_VARIABLE, MODEL, Harness, Job, Start
 from tapdeck.harnesses.servers import mcp_json
 from tapdeck.sandbox.bundles import node, npm_package
 
 PACKAGE = "@earendil-works/pi-coding-agent"
+MOUNT = f"{BUNDLES}/pi"
+CODE = f"node_modules/{PACKAGE}/dist/bundle"
 
 
 class Pi(Harness):
@@ -20,16 +27,16 @@ class Pi(Harness):
     prompt_tokens = 1400
 
     async def install(self, architecture: str) -> dict[str, Path]:
-        return {
-            "pi": await npm_package(PACKAGE, self.version, architecture),
-            "node": await node(architecture),
-            **await ripgrep(architecture),
-        }
+        pi = await npm_package(PACKAGE, self.version, architecture)
+        runtime = await node(architecture)
+        await add_compile_cache(
+            pi, f"{CODE}/**/*.js", mount=MOUNT, node=runtime, architecture=architecture
+        )
+        return {"pi": pi, "node": runtime, **await ripgrep(architecture)}
 
     def start(self, job: Job) -> Start:
         settings = self.settings
-        program = f"{BUNDLES}/pi/node_modules/{PACKAGE}/dist/bundle/cli.js"
-        command = [f"{BUNDLES}/node/bin/node", program, "-p", "--mode", "json"]
+        command = [f"{BUNDLES}/node/bin/node", f"{MOUNT}/{CODE}/cli.js", "-p", "--mode", "json"]
         command += ["--model", f"tapdeck/{MODEL}", "--no-session", "--no-approve"]
         command += ["--no-skills"]
         if not settings.agents_md:
@@ -38,6 +45,7 @@ class Pi(Harness):
             "models.json": json.dumps({"providers": {"tapdeck": self._provider(job)}}),
             "settings.json": json.dumps(self._settings(job)),
             "mcp.json": mcp_json(job.mcp_servers, exposure="direct"),
+            f"{COMPILE_CACHE}/.keep": "",
         }
         if job.skills_dirs or settings.skills:
             command += ["--skill", f"{job.scratch}/skills"]
@@ -48,7 +56,10 @@ class Pi(Harness):
         if settings.disable_tools:
             command += ["--exclude-tools", ",".join(settings.disable_tools)]
         env = {"PI_CODING_AGENT_DIR": job.scratch, "PI_OFFLINE": "1", "PI_TELEMETRY": "0"}
-        return Start(command, env, files, path=[RIPGREP_PATH])
+        own_cache = f"{job.scratch}/{COMPILE_CACHE}"
+        env["NODE_COMPILE_CACHE"] = own_cache
+        setup = LINK_COMPILE_CACHE.format(shared=f"{MOUNT}/{COMPILE_CACHE}", own=own_cache)
+        return Start(command, env, files, path=[RIPGREP_PATH], setup=setup)
 
     def _provider(self, job: Job) -> dict[str, Any]:
         # Near the end of its window Pi asks for replies of one token. The proxy imposes the

@@ -1,0 +1,78 @@
+"""What makes agents start sooner must be used, and must change nothing else."""
+
+import os
+import platform
+import shutil
+
+import pytest
+
+from tapdeck.harnesses.agents.compile_cache import COMPILE_CACHE, add_compile_cache
+from tapdeck.models.scripted import Reply
+from tapdeck.sandbox.bundles import node
+from tapdeck.sandbox.glibc import ARCHITECTURES
+from tapdeck.tasksets.task import Phase
+from tests.harnesses.agents import FOR_SPEED, results, roll_out, runs, task, unprepared
+from tests.needs import need
+
+OURS = ARCHITECTURES[platform.machine()]
+
+
+async def test_pi_reads_a_compile_cache_that_no_rollout_can_change(sandbox_name, tmp_path):
+    script = runs("cd /var/tmp/tapdeck-agent-0/compile-cache/*/ && touch mine", "env")
+    asked = task(agent=Phase(user="nobody"))
+    verbose = ["NODE_DEBUG_NATIVE=COMPILE_CACHE"]
+    _, model = await roll_out(
+        "pi", script, asked, tmp_path, sandbox=sandbox_name, agent_env=verbose
+    )
+    [log] = tmp_path.rglob("agent.log")
+    verdicts = [line for line in log.read_text().splitlines() if "] cache for file:" in line]
+    assert len(verdicts) > 10
+    assert [line for line in verdicts if "was accepted" not in line] == []
+    refusal, variables = results(model.requests[-1])
+    assert "Read-only file system" in refusal
+    assert "NODE_COMPILE_CACHE" not in variables
+
+
+@pytest.mark.slow
+async def test_opencode_sends_the_same_requests_as_when_unprepared(tmp_path):
+    script = runs(
+        f"echo one > notes; env | grep -E '{'|'.join(FOR_SPEED)}'",
+        lambda _: Reply(tool_calls=[("grep", {"pattern": "one"})]),
+    )
+    _, model = await roll_out("opencode", script, task(), tmp_path / "prepared")
+    with unprepared("opencode"):
+        _, plain = await roll_out("opencode", script, task(), tmp_path / "plain")
+    last, plain_last = model.requests[-1], plain.requests[-1]
+    assert "Found 1 matches" in results(last)[1]
+    assert results(last) == results(plain_last)
+    assert last["messages"][0] == plain_last["messages"][0]
+    assert last["tools"] == plain_last["tools"]
+    assert last.keys() == plain_last.keys()
+
+
+async def test_an_install_gains_a_compile_cache_without_running(tmp_path):
+    need(shutil.which("npm"), "npm")
+    runtime = await node(OURS)
+    (tmp_path / "agent.js").write_text(
+        f'import fs from "node:fs"; fs.writeFileSync("{tmp_path}/ran", ""); export const a = 1'
+    )
+    (tmp_path / "broken.js").write_text("not a program")
+    umask = os.umask(0o077)
+    try:
+        await add_compile_cache(tmp_path, "*.js", mount="/opt/a", node=runtime, architecture=OURS)
+    finally:
+        os.umask(umask)
+    [made] = (tmp_path / COMPILE_CACHE).iterdir()
+    assert any(made.iterdir())
+    assert all(path.stat().st_mode & 0o004 for path in (made.parent, made, *made.iterdir()))
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_a_host_that_cannot_run_node_does_without(tmp_path, caplog):
+    caplog.set_level("INFO", "tapdeck")
+    where = {"mount": "/opt/a", "node": tmp_path / "missing"}
+    await add_compile_cache(tmp_path, "*.js", **where, architecture="another")
+    assert not any(tmp_path.iterdir())
+    for _ in range(2):
+        await add_compile_cache(tmp_path, "*.js", **where, architecture=OURS)
+    assert caplog.text.count("will start more slowly") == 1
