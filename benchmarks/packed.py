@@ -2,7 +2,7 @@
 
 python benchmarks/packed.py [--tasks 100000]
 
-It needs bubblewrap and pyarrow. docs/task-sets.md has the method.
+It needs bubblewrap and pyarrow. docs/performance.md has the method.
 """
 
 import argparse

@@ -3,7 +3,7 @@
 python -m benchmarks.pods overhead
 python -m benchmarks.pods simulate --pods 5000
 
-`overhead` needs the cluster of tests/engine/cluster.sh. docs/kubernetes.md has the method.
+`overhead` needs the cluster of tests/engine/cluster.sh. docs/performance.md has the method.
 """
 
 import argparse
