@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import sys
+import time
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
@@ -14,6 +17,8 @@ from contextlib import (
 )
 from dataclasses import replace
 from pathlib import Path
+
+import psutil
 
 from tapdeck.concurrency import cancel_all
 from tapdeck.errors import TapdeckError
@@ -53,6 +58,9 @@ log = logging.getLogger(__name__)
 CONCURRENCY = 16
 POLL_SECONDS = 2.0
 """Between two readings of the servers' load."""
+BUSY_SHARE = 0.85
+"""With more of the CPUs in use, commands and tests slow each other down."""
+CPU_MEMORY_SECONDS = 20
 
 
 class LocalWorker:
@@ -63,6 +71,7 @@ class LocalWorker:
         )
         self.capacity = settings.concurrency or CONCURRENCY
         self._spending = spending
+        self._cpus = CpuUse()
         self._has_warned = False
 
     @asynccontextmanager
@@ -102,11 +111,17 @@ class LocalWorker:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             loads = await read_loads(upstream) if admission.running else {}
-            lacking = _lacking(reserve_mb)
+            lacking = self._lacking(reserve_mb)
             turns = upstream.replicas.prompts.count
             auto.update(Reading(loads, admission.running, turns, admission.ended, lacking))
             self.capacity = auto.limit
             admission.resize(auto.limit, auto.limited_by)
+
+    def _lacking(self, reserve_mb: int) -> Limit | None:
+        """The budget knows neither of other runners, nor of what a task without a limit uses."""
+        if free_memory_mb() < reserve_mb:
+            return "memory"
+        return "cpu" if self._cpus.share() > BUSY_SHARE else None
 
     async def _open_backend(self, stack: AsyncExitStack, owner: str) -> None:
         settings = self._context.settings
@@ -213,8 +228,8 @@ class LocalWorker:
         async with self._admission.admitted(self._memory_mb(task)) as limited_by:
             self._raise_if_fatal()
             is_here = not self._context.capabilities.remote
-            lacks_cpu = limited_by == "concurrency" and is_here and is_host_busy()
-            yield "cpu" if lacks_cpu else limited_by
+            lacks_cpu = is_here and self._cpus.share() > BUSY_SHARE
+            yield "cpu" if lacks_cpu and limited_by == "concurrency" else limited_by
 
     def _memory_mb(self, task: Task) -> int:
         if self._context.backend is None or self._context.capabilities.remote:
@@ -263,16 +278,48 @@ def free_memory_mb() -> int:
     return min(limits) * 9 // 10 // 2**20
 
 
-def is_host_busy() -> bool:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return os.getloadavg()[0] > (cores or 1)
+_CGROUP_CPU_STATS = ("/sys/fs/cgroup/cpu.stat", "/sys/fs/cgroup/cpu/cpu.stat")
 
 
-def _lacking(reserve_mb: int) -> Limit | None:
-    """The budget knows neither of other runners, nor of what a task without a limit uses."""
-    if free_memory_mb() < reserve_mb:
-        return "memory"
-    return "cpu" if is_host_busy() else None
+class CpuUse:
+    """The load average will not do: it counts the whole machine, of which a job or a container
+    may have a small part, and bursts of short commands raise it while cores are idle."""
+
+    def __init__(self) -> None:
+        self._share = 0.0
+        self._read_at = time.monotonic()
+        self._counts = _cpu_counts()
+
+    def share(self) -> float:
+        """Of late, how much our cores were in use, or how often our container's quota ran out."""
+        elapsed = time.monotonic() - self._read_at
+        if elapsed >= POLL_SECONDS:
+            counts = _cpu_counts()
+            since = counts - self._counts
+            in_use = since["in_use"] / (since["in_use"] + since["idle"] or 1)
+            throttled = since["nr_throttled"] / (since["nr_periods"] or 1)
+            weight = 1 - math.exp(-elapsed / CPU_MEMORY_SECONDS)
+            self._share += weight * (max(in_use, throttled) - self._share)
+            self._read_at += elapsed
+            self._counts = counts
+        return self._share
+
+
+def _cpu_counts() -> Counter[str]:
+    """Hundredths of a second on our cores, and the control group's own counts."""
+    counts = Counter[str]()
+    cores = psutil.cpu_times(percpu=True)
+    ours = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(cores))
+    for index, times in enumerate(cores):
+        if index in ours:
+            counts["idle"] += round(100 * times.idle)
+            counts["in_use"] += round(100 * (sum(times) - times.idle))
+    for path in _CGROUP_CPU_STATS:
+        with suppress(OSError):
+            for line in Path(path).read_text().splitlines():
+                name, value = line.split()
+                counts[name] += int(value)
+    return counts
 
 
 class Admission:

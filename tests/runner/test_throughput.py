@@ -7,10 +7,12 @@ import random
 import shlex
 import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
@@ -73,7 +75,7 @@ class ModelWithSlots(ScriptedModel):
 
 @pytest.fixture(autouse=True)
 def idle_host(monkeypatch):
-    monkeypatch.setattr(os, "getloadavg", lambda: (0, 0, 0))
+    monkeypatch.setattr(local, "BUSY_SHARE", 1)
     monkeypatch.setattr(local, "POLL_SECONDS", 0.02)
 
 
@@ -117,6 +119,39 @@ async def test_the_concurrency_does_not_rise_once_memory_runs_low(tmp_path, monk
         await take_until(runner.rollouts(questions()), lambda: len(model.served) > 60)
     assert model.most_open <= 16
     assert "memory" in {each.limited_by for each in load_run(tmp_path).rollouts}
+
+
+async def test_the_concurrency_does_not_rise_on_busy_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "BUSY_SHARE", -1)
+    async with direct(model := ModelWithSlots(1000, seconds=0.2), tmp_path) as runner:
+        await take_until(runner.rollouts(questions()), lambda: len(model.served) > 60)
+    assert model.most_open <= 16
+
+
+def test_only_the_cores_that_we_may_use_count(monkeypatch):
+    monkeypatch.setattr(local, "CPU_MEMORY_SECONDS", 0.001)
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        cpus = local.CpuUse()
+        end = time.monotonic() + 0.3
+        while time.monotonic() < end:
+            pass
+        assert cpus.share() > 0.85
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def test_a_containers_quota_counts_although_its_cores_are_idle(tmp_path, monkeypatch):
+    stat = tmp_path / "cpu.stat"
+    monkeypatch.setattr(local, "_CGROUP_CPU_STATS", [stat])
+    monkeypatch.setattr(local, "CPU_MEMORY_SECONDS", 0.001)
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [])
+    stat.write_text("nr_periods 1000\nnr_throttled 0\nthrottled_time 0\n")
+    cpus = local.CpuUse()
+    stat.write_text("nr_periods 1020\nnr_throttled 18\nthrottled_time 912345678\n")
+    time.sleep(local.POLL_SECONDS)
+    assert cpus.share() == pytest.approx(0.9)
 
 
 async def test_a_concurrency_that_is_set_is_kept(tmp_path):
@@ -318,7 +353,7 @@ async def test_the_silence_before_a_streams_first_token_is_a_wait(tmp_path):
 
 
 async def test_a_wait_for_memory_or_on_a_busy_machine_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "getloadavg", lambda: (9999, 0, 0))
+    monkeypatch.setattr(local, "BUSY_SHARE", -1)
     settings = {"agent": "nop", "memory_budget_mb": 100, "out": tmp_path / "run"}
     async with Runner(**settings, **where("bwrap")) as runner:
         group = await runner.group(make_task(tmp_path), 2)
