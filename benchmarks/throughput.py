@@ -183,7 +183,7 @@ def main() -> None:
     add("--task-tokens", type=int, default=Trace.task_tokens)
     add("--most-turns", type=int, default=Trace.most_turns)
     add("--seed", type=int, default=0)
-    add("--speed", type=float, default=25, help="simulated seconds in a real one")
+    add("--speed", type=float, default=15, help="simulated seconds in a real one")
     options = parser.parse_args()
     local.POLL_SECONDS /= options.speed
     trace = Trace(options.seed, options.task_tokens, options.most_turns)
