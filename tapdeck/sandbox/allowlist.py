@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from urllib.parse import unquote, urlsplit
 
 from tapdeck.sandbox.settings import PRIVATE_RANGES, SandboxSettings
-from tapdeck.sandbox.warden.link import CHUNK, Channel
+from tapdeck.sandbox.warden.link import Channel
+from tapdeck.sandbox.warden.worker import CHUNK
 
 HOP_HEADERS = (b"connection:", b"proxy-")
 

@@ -16,7 +16,8 @@ from typing import Any, BinaryIO
 from tapdeck.concurrency import cancel_all, uninterrupted, wait_awake
 from tapdeck.rollout.failure import Fault
 from tapdeck.sandbox.base import Exit, Links, Wrecked
-from tapdeck.sandbox.warden.link import CHUNK, DEEPEST, Channel, Link, pack, unpack
+from tapdeck.sandbox.warden.link import Channel, Link, pack, unpack
+from tapdeck.sandbox.warden.worker import CHUNK, DEEPEST
 from tapdeck.types import Json
 
 SOURCE = Path(__file__).with_name("warden")

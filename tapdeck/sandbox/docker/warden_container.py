@@ -47,7 +47,7 @@ HOST_CONFIG = {
 LIST_FILES = """
 import encodings.ascii, encodings.latin_1, sys
 sys.path.append(sys.argv[1])
-import warden.main
+import warden.main, warden.server
 files = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
 files += [line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")]
 print(*{name for name in files if name and name.startswith("/")}, sep="\\n")

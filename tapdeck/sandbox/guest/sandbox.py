@@ -23,7 +23,8 @@ from tapdeck.sandbox.environment import Environment, Network
 from tapdeck.sandbox.guest.connection import Connection
 from tapdeck.sandbox.guest.instance import Ended
 from tapdeck.sandbox.settings import SandboxSettings, proxy_variables
-from tapdeck.sandbox.warden.link import CHUNK, Channel
+from tapdeck.sandbox.warden.link import Channel
+from tapdeck.sandbox.warden.worker import CHUNK
 from tapdeck.sandbox.warden_client import (
     Handler,
     download,

@@ -15,9 +15,8 @@ from typing import Any
 
 from . import cgroups
 from .accounts import look_up
-from .link import CHUNK
 from .target import adopt_label, confine, enter, identify, open_process
-from .worker import Caller, Wrecked, is_the_hosts, wait_for
+from .worker import CHUNK, Caller, Wrecked, is_the_hosts, wait_for
 
 SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 

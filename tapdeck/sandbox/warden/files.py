@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .accounts import look_up
-from .link import CHUNK, DEEPEST
 from .target import become, confine, enter
-from .worker import Caller, Wrecked, is_the_hosts
+from .worker import CHUNK, DEEPEST, Caller, Wrecked, is_the_hosts
 
 
 @contextlib.contextmanager

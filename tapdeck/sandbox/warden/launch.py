@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,7 @@ def map_ids(pid: int, ranges: dict[str, Any]) -> int:
             path.write_text(f"0 {UNUSED_IDS} 1\n1 {UNUSED_IDS + 1} 65535")
         elif ranges and shutil.which(f"new{kind}map"):
             mapping = (pid, 0, root, 1, 1, ranges[kind], 65535)
-            subprocess.run([f"new{kind}map", *map(str, mapping)], check=True)
+            run_program([f"new{kind}map", *map(str, mapping)])
         else:
             path.with_name("setgroups").write_text("deny")
             path.write_text(f"0 {root} 1")
@@ -59,13 +58,24 @@ def maintain(request: dict[str, Any], caller: Caller) -> None:
     if os.getuid() == 0:
         os.chown(request["folder"], UNUSED_IDS, UNUSED_IDS)
     os.chdir(request["folder"])
-    with Path(request["stdin"]).open("rb") as stdin:
-        join_users(request["users"])
-        become(0, 0, [])
-        done = subprocess.run(request["argv"], stdin=stdin, capture_output=True)
-    if done.returncode:
-        raise RuntimeError(os.fsdecode(done.stderr[-1000:]))
+    os.dup2(os.open(request["stdin"], os.O_RDONLY), 0)
+    join_users(request["users"])
+    become(0, 0, [])
+    run_program(request["argv"])
     caller.send({})
+
+
+def run_program(argv: list[str]) -> None:
+    """Without `subprocess`, whose import would slow every fork."""
+    errors, stderr = os.pipe()
+    pid = os.posix_spawnp(
+        argv[0], argv, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, stderr, 2)]
+    )
+    os.close(stderr)
+    with os.fdopen(errors, "rb") as file:
+        complaint = file.read()
+    if wait_for(pid):
+        raise RuntimeError(os.fsdecode(complaint[-1000:]))
 
 
 def launch(request: dict[str, Any], caller: Caller) -> None:

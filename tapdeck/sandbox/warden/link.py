@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import itertools
 import json
+import socket
 import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol
 
-CHUNK = 64 * 1024
+from .worker import CHUNK
+
 WINDOW = 16
 """Messages that may be unread on one channel, so that a slow reader holds up only its sender."""
 CONNECTIONS = 128
 """How many a sandbox may have open through one door. More wait their turn."""
-DEEPEST = 64
-"""Levels of folders in a copy."""
 RETRIES_A_SECOND = 10
 MANY_CONNECTIONS = 32
 """A sandbox that holds as many through its door may itself be why descriptors have run out."""
@@ -56,6 +56,25 @@ class Channel:
             self.closed.set()
             self.inbox.put_nowait(b"")
             self.window.release()
+
+    async def forward(self, worker: socket.socket) -> None:
+        """Carry messages both ways, until the worker has no more."""
+        loop = asyncio.get_running_loop()
+
+        async def to_worker() -> None:
+            with contextlib.suppress(OSError):
+                while message := await self.receive():
+                    await loop.sock_sendall(worker, message)
+                worker.shutdown(socket.SHUT_WR)
+
+        worker.setblocking(False)
+        forwarding = asyncio.create_task(to_worker())
+        try:
+            while message := await loop.sock_recv(worker, 2 * CHUNK):
+                await self.send(message)
+        finally:
+            forwarding.cancel()
+            await asyncio.wait([forwarding])
 
     async def splice(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Join this channel to a socket, until both directions end or either side breaks."""

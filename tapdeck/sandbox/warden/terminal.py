@@ -9,8 +9,7 @@ import termios
 from typing import Any
 
 from .command import CannotStart, entered, spawn
-from .link import CHUNK, unpack
-from .worker import Caller, Wrecked, wait_for
+from .worker import CHUNK, Caller, Wrecked, wait_for
 
 TIOCGPTN = 0x80045430
 TIOCSPTLCK = 0x40045431
@@ -62,9 +61,9 @@ def carry(terminal: int, caller: Caller, pid: int, signals: int) -> bool:
             with contextlib.suppress(BlockingIOError):
                 keys = keys[os.write(terminal, keys) :]
         if caller.connection.fileno() in readable:
-            if not (message := caller.connection.recv(2 * CHUNK)):
+            item = next(iter(caller), None)
+            if item is None:
                 return False
-            item = unpack(message)
             if isinstance(item, bytes):
                 keys += item
             else:

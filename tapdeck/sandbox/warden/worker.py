@@ -1,9 +1,8 @@
 """Each request is served by a fork, since entering a namespace cannot be undone."""
 
-import asyncio
-import contextlib
 import errno
 import gc
+import json
 import os
 import resource
 import signal
@@ -12,7 +11,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .link import CHUNK, Channel, pack, unpack
+CHUNK = 64 * 1024
+DEEPEST = 64
+"""Levels of folders in a copy."""
 
 
 class Wrecked(Exception):
@@ -30,17 +31,27 @@ def allow_all_descriptors() -> None:
 
 
 class Caller:
-    """A worker's end of its channel."""
+    """A worker's end of its channel. `link.py` packs and unpacks messages for the other end."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
 
     def send(self, item: dict[str, Any] | bytes) -> None:
-        self.connection.send(pack(item))
+        message = b"d" + item if isinstance(item, bytes) else b"j" + json.dumps(item).encode()
+        self.connection.send(message)
+
+    def receive_request(self) -> dict[str, Any] | None:
+        """A line of JSON, which may be too long for one message. None if the caller has gone."""
+        line = bytearray()
+        while message := self.connection.recv(CHUNK):
+            line += message
+            if line.endswith(b"\n"):
+                return dict(json.loads(line.decode()))
+        return None
 
     def __iter__(self) -> Iterator[dict[str, Any] | bytes]:
         while message := self.connection.recv(2 * CHUNK):
-            yield unpack(message)
+            yield message[1:] if message.startswith(b"d") else json.loads(message[1:].decode())
 
     def wait(self) -> None:
         """Return when the caller has finished, or died."""
@@ -76,9 +87,7 @@ def wait_for(pid: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def start_worker(
-    operation: Callable[[dict[str, Any], Caller], None], request: dict[str, Any]
-) -> socket.socket:
+def start_worker(operation: Callable[[Caller], None]) -> socket.socket:
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
     def work() -> None:
@@ -86,7 +95,7 @@ def start_worker(
         sys.meta_path.clear()  # a late import would load the sandbox's files, with our privileges
         caller = Caller(theirs)
         try:
-            operation(request, caller)
+            operation(caller)
         except ConnectionError:
             pass
         except Exception as error:
@@ -102,23 +111,3 @@ def start_worker(
             ours.close()
             raise
     return ours
-
-
-async def forward(worker: socket.socket, channel: Channel) -> None:
-    """Carry messages both ways, until the worker has no more."""
-    loop = asyncio.get_running_loop()
-
-    async def to_worker() -> None:
-        with contextlib.suppress(OSError):
-            while message := await channel.receive():
-                await loop.sock_sendall(worker, message)
-            worker.shutdown(socket.SHUT_WR)
-
-    worker.setblocking(False)
-    forwarding = asyncio.create_task(to_worker())
-    try:
-        while message := await loop.sock_recv(worker, 2 * CHUNK):
-            await channel.send(message)
-    finally:
-        forwarding.cancel()
-        await asyncio.wait([forwarding])

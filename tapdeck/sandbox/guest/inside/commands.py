@@ -11,9 +11,9 @@ from tapdeck.sandbox.guest.inside.guard import SIGNALS
 from tapdeck.sandbox.warden import cgroups, linux
 from tapdeck.sandbox.warden.accounts import look_up
 from tapdeck.sandbox.warden.command import kill_descendants
-from tapdeck.sandbox.warden.link import CHUNK, Channel, pack
+from tapdeck.sandbox.warden.link import Channel, pack
 from tapdeck.sandbox.warden.target import become
-from tapdeck.sandbox.warden.worker import fork
+from tapdeck.sandbox.warden.worker import CHUNK, fork
 
 CAP_SETUID = 7
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -22,7 +23,7 @@ from tapdeck.sandbox.guest.stream import (
 )
 from tapdeck.sandbox.warden import files
 from tapdeck.sandbox.warden.link import CONNECTIONS, Channel, Link, pack
-from tapdeck.sandbox.warden.worker import forward, start_worker
+from tapdeck.sandbox.warden.worker import start_worker
 
 FILE_OPERATIONS = {
     "put": files.put,
@@ -78,8 +79,9 @@ class Server:
             elif operation == "listen":
                 await listen(channel)
             elif operation in FILE_OPERATIONS:
-                with start_worker(FILE_OPERATIONS[operation], request | {"target": None}) as worker:
-                    await forward(worker, channel)
+                work = functools.partial(FILE_OPERATIONS[operation], request | {"target": None})
+                with start_worker(work) as worker:
+                    await channel.forward(worker)
             else:
                 await channel.send(pack(await self._ask(request)))
         except ConnectionError:
