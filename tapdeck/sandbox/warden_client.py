@@ -62,8 +62,12 @@ class Warden:
             task.cancel()
         await asyncio.wait(tasks)
 
+    def start(self, operation: str, **request: Any) -> Channel:
+        """Its worker ends when the channel is closed."""
+        return self._link.open({"operation": operation, **request})
+
     def open(self, operation: str, **request: Any) -> contextlib.closing[Channel]:
-        return contextlib.closing(self._link.open({"operation": operation, **request}))
+        return contextlib.closing(self.start(operation, **request))
 
     async def ask(self, operation: str, **request: Any) -> Json:
         async with self.hold(operation, **request) as answer:
@@ -110,6 +114,38 @@ class Warden:
             self.delays[request["delayed"]] += 1
         elif handler := self._doors.get(request["door"]):
             await handler(channel)
+
+
+class FileWorker:
+    """Keeps the worker that last copied a sandbox's files, since entering costs more than most
+    copies do. A copy that overlaps another, or follows a failed one, gets a new worker."""
+
+    def __init__(self, warden: Warden, target: Json) -> None:
+        self._warden = warden
+        self._target = target
+        self._idle: Channel | None = None
+        self._is_closed = False
+
+    @contextlib.asynccontextmanager
+    async def open(self, operation: str, **request: Any) -> AsyncIterator[Channel]:
+        """The block must read the whole answer, or raise."""
+        channel = self._idle
+        self._idle = None
+        if channel is None or channel.closed.is_set():
+            channel = self._warden.start("files", target=self._target)
+        with contextlib.ExitStack() as stack:
+            stack.callback(channel.close)
+            with contextlib.suppress(BrokenPipeError):  # The missing answer says so.
+                await channel.send(pack({"operation": operation, **request}))
+            yield channel
+            if self._idle is None and not self._is_closed:
+                self._idle = channel
+                stack.pop_all()
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._idle:
+            self._idle.close()
 
 
 async def stop_worker(channel: Channel) -> None:
@@ -239,13 +275,12 @@ def entries_of(path: Path, name: str = "") -> Iterator[Json | bytes]:
 async def upload(channel: Channel, source: Path, links: Links) -> None:
     more = ({"kind": "link", "name": name, "to": to} for name, to in links.items())
     try:
-        for item in itertools.chain(entries_of(source), more):
+        for item in itertools.chain(entries_of(source), more, [{"kind": "end"}]):
             await channel.send(pack(item))
     except BrokenPipeError:
         pass  # the answer says why
     except OSError as error:
         raise Fault("sandbox", "copy_failed", f"Cannot read {source}: {error}") from None
-    channel.finish()
     await receive_json(channel)
 
 

@@ -20,7 +20,15 @@ from tapdeck.sandbox.health import wait_until_healthy
 from tapdeck.sandbox.settings import CA_PATH, PRIVATE_RANGES, SandboxSettings, proxy_variables
 from tapdeck.sandbox.terminal import Size, Terminal
 from tapdeck.sandbox.warden.link import MANY_CONNECTIONS, RETRIES_A_SECOND, Channel
-from tapdeck.sandbox.warden_client import Handler, Warden, download, upload, wait_for_exit
+from tapdeck.sandbox.warden_client import (
+    FileWorker,
+    Handler,
+    Warden,
+    download,
+    receive_json,
+    upload,
+    wait_for_exit,
+)
 from tapdeck.types import Json
 
 LOG_CAP = 64 << 20
@@ -35,6 +43,7 @@ up=/dev/shm/.entrypoint
 for _ in {1..100}; do [ -e $up ] && break; sleep 0.05; done
 """
 """Waits up to five seconds for an entrypoint to reach its command, or to end."""
+ENDED = "the sandbox's first process has ended"
 DOOR_PATIENCE = 10
 """Seconds for which a connection waits for the proxy's socket to come back."""
 LONGEST_DELAY = 30
@@ -121,6 +130,7 @@ class WardenSandbox:
         self._faults = faults
         self._statuses: dict[str, Json] = {}
         """What the last check found of each service."""
+        self._files = FileWorker(warden, services[MAIN].target)
         self._door_connections: set[Channel] = set()
         self._network_state = _NetworkState()
         image_workdir = services[MAIN].workdir
@@ -131,10 +141,11 @@ class WardenSandbox:
         self, launch: Launch, stack: contextlib.AsyncExitStack, files: Mapping[str, str]
     ) -> None:
         """Everything between a bare first process and the first command."""
-        main = self._service(None)
+        stack.callback(self._files.close)
         try:
             folders = {self.workdir: None} | LOGS
-            await self._warden.ask("create_paths", target=main.target, folders=folders, files=files)
+            async with self._files.open("create_paths", folders=folders, files=files) as channel:
+                await receive_json(channel)
             if self._settings.ca_bundle:
                 await self.put(self._settings.ca_bundle, CA_PATH)
             if launch.door:
@@ -270,9 +281,17 @@ class WardenSandbox:
         except Fault as fault:
             await self._check()
             if fault.failure.kind == "engine_error" and self._statuses[service or MAIN]["ended"]:
-                raise Wrecked("the sandbox's first process has ended") from None
+                raise Wrecked(ENDED) from None
             raise
         await self._check()
+
+    @contextlib.asynccontextmanager
+    async def _copying(self, operation: str, **request: Any) -> AsyncIterator[Channel]:
+        """To or from `main`, as root. The worker can reach its files even after it has ended."""
+        async with self._checked(), self._files.open(operation, **request) as channel:
+            yield channel
+        if self._statuses[MAIN]["ended"]:
+            raise Wrecked(ENDED)
 
     async def put(self, source: Path, target: str) -> None:
         await self._put(source, target, {}, empty_first=False)
@@ -282,9 +301,8 @@ class WardenSandbox:
 
     async def _put(self, source: Path, target: str, links: Links, *, empty_first: bool) -> None:
         request = {"path": posixpath.join(self.workdir, target), "empty_first": empty_first}
-        async with self._checked():
-            with self._warden.open("put", target=self._service(None).target, **request) as channel:
-                await upload(channel, source, links)
+        async with self._copying("put", **request) as channel:
+            await upload(channel, source, links)
 
     async def get(
         self, source: str, target: Path, *, exclude: Sequence[str] = (), service: str | None = None
@@ -319,6 +337,9 @@ class WardenSandbox:
         links: Links | None = None,
         user: str = "",
     ) -> bool:
+        if service in (None, MAIN) and not user:
+            async with self._copying("get", path=path, exclude=list(exclude)) as channel:
+                return await download(channel, target, links)
         request = {"target": self._service(service).target, "path": path, "exclude": list(exclude)}
         async with self._checked(service):
             with self._warden.open("get", user=user, **request) as channel:
@@ -338,6 +359,8 @@ class WardenSandbox:
             view = copy.copy(self)
             within = dataclasses.replace(main, target=main.target | {"view": holder})
             view._services = {**self._services, MAIN: within}
+            view._files = FileWorker(self._warden, within.target)
+            stack.callback(view._files.close)
             yield view
 
     async def set_network(self, network: Network) -> None:

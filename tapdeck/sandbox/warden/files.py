@@ -1,6 +1,6 @@
 """Copying files in and out, with no program of the sandbox's and no more rights than its root.
 
-A copy is a series of entries, each followed by its file's contents.
+A copy is a series of entries, each followed by its file's contents, and then one of the kind `end`.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from .worker import CHUNK, DEEPEST, Caller, Wrecked, is_the_hosts
 
 @contextlib.contextmanager
 def inside(target: dict[str, Any] | None, user: str = "") -> Iterator[None]:
-    """The guest, which is inside already, has no `target`."""
+    """A guest, or a worker that is inside already, has no `target`."""
     if target:
         enter(target, ("user", "mnt"))
     if user:
@@ -50,6 +50,15 @@ def confine_as(target: dict[str, Any] | None, user: str) -> None:
         raise Wrecked(f"cannot read as {user}: {error}") from None
 
 
+def serve(request: dict[str, Any], caller: Caller) -> None:
+    """Enter once, as root, and then answer one request after another until one fails."""
+    operations = {"create_paths": create_paths, "put": put, "get": get}
+    with inside(request["target"]):
+        for each in caller:
+            assert isinstance(each, dict)
+            operations[each["operation"]](each | {"target": None, "user": ""}, caller)
+
+
 def create_paths(request: dict[str, Any], caller: Caller) -> None:
     with inside(request["target"]):
         for name, mode in request["folders"].items():
@@ -74,6 +83,8 @@ def put(request: dict[str, Any], caller: Caller) -> None:
                 file.write(item)
                 continue
             files.close()
+            if item["kind"] == "end":
+                break
             path = Path(request["path"], item["name"])
             if item["kind"] == "folder" and path.is_dir():
                 continue
