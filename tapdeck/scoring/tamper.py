@@ -3,11 +3,11 @@
 They are gathered with the sandbox's own bash and find, so an agent with root can hide them.
 """
 
+import posixpath
 import re
 import shlex
 import time
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from tapdeck.sandbox.base import Sandbox
 
@@ -40,13 +40,17 @@ done
 _TOOLS = """
 shopt -s nullglob
 tools=()
+seen=:
 IFS=: read -ra folders <<< "$PATH:/usr/local/bin:/usr/bin:$HOME/.local/bin"
 for folder in "${folders[@]}"; do
+    [[ $seen == *:"$folder":* || ! -d $folder/ ]] && continue
+    seen+=$folder:
     for path in "$folder"/{bash,sh,env,cat,cmp,diff,grep,sed,awk,sort,wc,find,timeout,sha256sum,\\
 curl,wget,apt-get,make,node,python,python3,pip,pytest,uv,uvx}; do
-        [[ -e $path ]] && tools+=("$path") && echo "tool $path"
+        [[ -e $path ]] && tools+=("$path")
     done
 done
+(( ${#tools[@]} )) && printf 'tool %s\\n' "${tools[@]}"
 echo listed
 """
 # A file's change time, unlike its modification time, cannot be set back.
@@ -119,8 +123,8 @@ async def look_before_tests(sandbox: Sandbox, baseline: Baseline | None) -> Sign
     if signs.pop("no_workdir", None):  # A tool that lay in it was not singled out.
         gone = frozenset(path for path in gone if not path.startswith(f"{sandbox.workdir}/"))
     # A tool that the image lacked was installed, which is honest work.
-    names = {PurePosixPath(path).name for path in baseline.tools}
-    changed = {path for path in signs.pop("changed", ()) if PurePosixPath(path).name in names}
+    names = {posixpath.basename(path) for path in baseline.tools}
+    changed = {path for path in signs.pop("changed", ()) if posixpath.basename(path) in names}
     return signs | ({"replaced_tool": sorted(gone | changed)} if gone or changed else {})
 
 

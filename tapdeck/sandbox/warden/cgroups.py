@@ -1,6 +1,7 @@
 """Control groups, of either version."""
 
 import contextlib
+import io
 import os
 import time
 from collections.abc import Callable
@@ -32,8 +33,10 @@ def groups_of(pid: int | str) -> dict[str, Path]:
 
 def join(folders: list[str]) -> None:
     for folder in folders:
-        threads = Path(folder, "tasks")  # version 1 moves a thread much faster than a process
-        (threads if threads.exists() else Path(folder, "cgroup.procs")).write_text("0")
+        # Version 1 moves a thread much faster than a process.
+        name = "tasks" if os.access(f"{folder}/tasks", os.F_OK) else "cgroup.procs"
+        with io.FileIO(f"{folder}/{name}", "w") as members:
+            members.write(b"0")
 
 
 def kill_counter(folders: list[str], fallback: str = os.devnull) -> Callable[[], int]:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -109,15 +110,15 @@ def launch(request: dict[str, Any], caller: Caller) -> None:
             raise RuntimeError(complaint.strip())
         memory_kills = status.memory_kill_counter(first)
         caller.send(first)
-        status.answer_checks(caller, process, memory_kills, lambda: killing(child, memory_kills()))
+        status.answer_checks(caller, process, memory_kills, lambda: killing(child, memory_kills))
 
 
-def killing(bwrap: int, memory_kills: int) -> status.Finding:
+def killing(bwrap: int, memory_kills: Callable[[], int]) -> status.Finding:
     """The sandbox cannot signal bubblewrap itself, but can use up the memory that they share."""
     ended = os.waitid(os.P_PID, bwrap, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     if not ended or ended.si_code != os.CLD_KILLED:
         return None
-    if ended.si_status == signal.SIGKILL and memory_kills:
+    if ended.si_status == signal.SIGKILL and memory_kills():
         return None
     message = f"bubblewrap was ended from outside, by signal {ended.si_status}."
     return {"kind": "killed", "message": message}

@@ -13,6 +13,8 @@ from .worker import CHUNK
 
 WINDOW = 16
 """Messages that may be unread on one channel, so that a slow reader holds up only its sender."""
+ACKNOWLEDGED = WINDOW // 2
+"""One READ stands for so many messages. Most channels end before they need any."""
 CONNECTIONS = 128
 """How many a sandbox may have open through one door. More wait their turn."""
 RETRIES_A_SECOND = 10
@@ -31,6 +33,7 @@ class Channel:
         self.inbox: asyncio.Queue[bytes] = asyncio.Queue()
         self.window = asyncio.Semaphore(WINDOW)
         self.closed = asyncio.Event()
+        self.received = 0
         link.channels[number] = self
 
     async def send(self, message: bytes) -> None:
@@ -47,7 +50,9 @@ class Channel:
         if self.closed.is_set() and self.inbox.empty():
             return b""
         if message := await self.inbox.get():
-            self.link.write(self.number, READ)
+            self.received += 1
+            if self.received % ACKNOWLEDGED == 0:
+                self.link.write(self.number, READ)
         return message
 
     def close(self) -> None:
@@ -166,7 +171,8 @@ class Link:
             if kind == MESSAGE:
                 channel.inbox.put_nowait(body)
             elif kind == READ:
-                channel.window.release()
+                for _ in range(ACKNOWLEDGED):
+                    channel.window.release()
             else:
                 channel.close()
 

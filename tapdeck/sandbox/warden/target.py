@@ -1,6 +1,7 @@
 """Finding a sandbox by its first process, and entering it with no more rights than it has."""
 
 import contextlib
+import io
 import os
 import signal
 from collections.abc import Iterable
@@ -19,8 +20,8 @@ leases on files that one does not own, and root can make itself their owner anyw
 
 
 def read_at(folder: int, name: str) -> str:
-    with os.fdopen(os.open(name, os.O_RDONLY, dir_fd=folder), errors="replace") as file:
-        return file.read()
+    with io.FileIO(os.open(name, os.O_RDONLY, dir_fd=folder)) as file:
+        return file.read().decode(errors="replace")
 
 
 def status_of(folder: int) -> dict[str, str]:
@@ -89,14 +90,15 @@ def enter(target: dict[str, Any], names: Iterable[str] = NAMESPACES) -> None:
         }
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         raise Wrecked("the sandbox's first process has ended") from None
+    own = os.open("/proc/self/ns", os.O_RDONLY)
     foreign = [
         descriptor
         for name, descriptor in opened.items()
-        if os.fstat(descriptor).st_ino != Path(f"/proc/self/ns/{name}").stat().st_ino
+        if os.fstat(descriptor).st_ino != os.stat(name, dir_fd=own).st_ino
     ]
     for descriptor in foreign:
         linux.call("setns", descriptor, 0)
-    for descriptor in {first, mounts, *opened.values()}:
+    for descriptor in {own, first, mounts, *opened.values()}:
         os.close(descriptor)
     become(0, 0, [])
 
