@@ -65,11 +65,14 @@ async def begin_patch(
 
 async def _check_unchanged(task: Task, parts: Iterable[str]) -> None:
     """A run names each task by the digest that it had when it was loaded."""
-    if task.path is None:
-        return
+    if task.path:
+        await asyncio.to_thread(_compare_digests, task, task.path, parts)
+
+
+def _compare_digests(task: Task, folder: Path, parts: Iterable[str]) -> None:
     for part in parts:
         try:
-            found = await asyncio.to_thread(part_digest, task.path, part)
+            found = part_digest(folder, part)
         except (FileNotFoundError, PermissionError):
             found = None
         if found != task.part_digests[part]:
