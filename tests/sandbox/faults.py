@@ -22,7 +22,7 @@ def context_of(runner):
 
 
 async def warden_of(backend):
-    """The warden's process. It is started if there is none."""
+    """The warden's first process. It is started if there is none."""
     if backend.name == "bwrap":
         _, users = await backend._warden_process.get()
         return psutil.Process(users["pid"]).parent()
@@ -30,6 +30,12 @@ async def warden_of(backend):
     engine = backend._engine
     found = await engine.call(engine.api.inspect_container, engine.labels[WARDEN])
     return psutil.Process(found["State"]["Pid"])
+
+
+async def server_of(backend):
+    """The warden's oldest child, which holds the descriptors of all its channels."""
+    children = (await warden_of(backend)).children()
+    return min(children, key=lambda child: (child.create_time(), child.pid))
 
 
 async def kill_warden(backend):
@@ -40,7 +46,7 @@ async def kill_warden(backend):
 @contextlib.asynccontextmanager
 async def no_free_descriptors(backend):
     """Within the block the warden can open nothing, but keeps what it has open."""
-    warden = await warden_of(backend)
+    warden = await server_of(backend)
     usual, most = warden.rlimit(resource.RLIMIT_NOFILE)
     warden.rlimit(resource.RLIMIT_NOFILE, (3, most))
     try:

@@ -21,6 +21,13 @@ AS_A_USER = """
 import asyncio, os, pathlib, sys
 from tests.sandbox.conftest import Launch, Network, environment, opened, output
 
+HOARD = '''
+import os, signal, socket
+ours, theirs = socket.socketpair()
+socket.send_fds(ours, [b"!"], [0] * 250)
+os.fork() or signal.pause()
+'''
+
 async def main(home):
     (home / "bundle").mkdir()
     (home / "bundle" / "file").write_text("mounted")
@@ -38,6 +45,9 @@ async def main(home):
             print(await view.get("/tests", home / "a"))
             print(await sandbox.get("/tests/file", home / "b"))
         print((await sandbox.run("whoami", user="nobody")).output.split()[0])
+        # The sandbox is our user, and now has more descriptors in transit than that user may.
+        await output(sandbox, ["python3", "-c", HOARD])
+        print(*[await output(sandbox, "echo runs") for _ in range(3)])
     server.close()
 
 asyncio.run(main(pathlib.Path(os.environ["HOME"])))
@@ -100,13 +110,13 @@ def test_an_ordinary_user(tmp_path, ranges):
         mount -t tmpfs devices /dev/net; mknod -m 666 /dev/net/tun c 10 200  # as udev makes it
         mkdir /srv/code /srv/libraries; cp -r tapdeck tests /srv/code; chmod -R a+rX /srv/code
         mount --bind {sysconfig.get_path("purelib")} /srv/libraries
-        cd /srv/code; export HOME=/srv PYTHONPATH=/srv/libraries
+        cd /srv/code; export HOME=/srv PYTHONPATH=/srv/libraries; ulimit -n 200
         exec setpriv --reuid 65534 --regid 65534 --clear-groups {SYSTEM_PYTHON} -c "$0"
     """
     command = ["unshare", "--mount", "--net", "bash", "-c", script, AS_A_USER]
     done = subprocess.run(command, capture_output=True, text=True, env={"PATH": os.environ["PATH"]})
     other_user = "nobody" if ranges else "cannot"
-    expected = ["root", "door", "mounted", "137", "True", "False", other_user]
+    expected = ["root", "door", "mounted", "137", "True", "False", other_user, *["runs"] * 3]
     assert done.stdout.split() == expected, done.stderr
 
 

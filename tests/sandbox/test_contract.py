@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import uuid
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from aiohttp import web
 
 from tapdeck.sandbox import warden_client, warden_sandbox
 from tapdeck.sandbox.base import Launch, Wrecked
+from tapdeck.sandbox.programs import run_program
 from tapdeck.sandbox.warden import cgroups
 from tests.needs import need
 from tests.sandbox.conftest import environment, eventually, is_running, output, processes_with
@@ -105,6 +107,30 @@ async def test_copies_are_capped(sandbox, tmp_path, monkeypatch):
         with pytest.raises(Wrecked):
             await sandbox.get(source, tmp_path / source[1:])
     assert (tmp_path / "sparse").stat().st_size <= 1 << 20
+
+
+async def test_copies_that_overlap_or_are_cut_short_do_not_mix(sandbox, tmp_path):
+    await output(
+        sandbox, "truncate -s 900M huge; touch file; for n in 1 2 3; do echo $n > $n; done"
+    )
+    cancelled = asyncio.create_task(sandbox.get("huge", tmp_path / "huge"))
+    while not (tmp_path / "huge").exists():
+        await asyncio.sleep(0)
+    cancelled.cancel()
+    await asyncio.wait([cancelled])
+    assert cancelled.cancelled()
+    for _ in range(2):
+        await asyncio.gather(*(sandbox.get(name, tmp_path / name) for name in "123"))
+        assert [(tmp_path / name).read_text() for name in "123"] == ["1\n", "2\n", "3\n"]
+        with pytest.raises(Wrecked):
+            await sandbox.put(tmp_path / "1", "file/below")
+
+
+async def test_workers_are_forked_without_the_modules_that_slow_a_fork():
+    code = "import sys; sys.path.append(sys.argv[1]); import warden.main; print(*sys.modules)"
+    loaded = await run_program(sys.executable, "-I", "-S", "-c", code, warden_client.SOURCE.parent)
+    assert "warden.command" in loaded.split()
+    assert not {"asyncio", "threading", "random"} & set(loaded.split())
 
 
 async def test_a_wrecked_sandbox_is_no_fault_of_ours(sandbox, tmp_path):

@@ -128,17 +128,27 @@ async def test_the_door_waits_for_the_proxy_but_not_for_ever(backend, tmp_path, 
         assert await kind_of(sandbox.run(f"{knock(sandbox)}; sleep 99")) == "door_failed"
 
 
-@pytest.mark.parametrize("whose", ["command", "sandbox", "view"])
+def holder_of(warden, sandbox):
+    """The worker that keeps the folder of the sandbox's first process open."""
+    first = Path(f"/proc/{sandbox._service(None).target['pid']}")
+    for worker in warden.children():
+        with contextlib.suppress(OSError):
+            if any(each.readlink() == first for each in Path(f"/proc/{worker.pid}/fd").iterdir()):
+                return worker
+    raise LookupError("no worker holds the sandbox")
+
+
+@pytest.mark.parametrize("whose", ["command", "sandbox", "view", "server"])
 async def test_a_killed_worker_is_our_fault(backend, marker, whose):
     warden = await faults.warden_of(backend)
-    before = set(warden.children())
     async with backend.start(environment(memory_mb=256), Launch()) as sandbox:
-        await eventually(lambda: len(set(warden.children()) - before) == 1)
-        [holder] = set(warden.children()) - before
+        holder = holder_of(warden, sandbox)
         async with sandbox.private(["/tests"]) as view:
             running, sleep = await started(backend, view, marker)
             if whose == "command":
                 sleep.parent().parent().kill()
+            elif whose == "server":
+                (await faults.server_of(backend)).kill()
             else:
                 viewer = psutil.Process(view._service(None).target["view"]["pid"])
                 victim = holder if whose == "sandbox" else viewer
@@ -147,6 +157,30 @@ async def test_a_killed_worker_is_our_fault(backend, marker, whose):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     sleep.kill()
             assert await kind_of(running) == "engine_lost"
+
+
+async def test_idle_workers_are_replaced_and_none_is_left(backend, tmp_path):
+    warden = await faults.warden_of(backend)
+    server = await faults.server_of(backend)
+    async with backend.start(environment(), Launch()) as sandbox:
+        await output(sandbox, "echo kept > file")
+        holder = holder_of(warden, sandbox)
+        # Besides those two: the one for its files, the one that is ready, and the namespace's.
+        count = 4 + (backend.name == "bwrap")
+        await eventually(lambda: len(warden.children()) == count)
+        idle = set(warden.children()) - {server, holder}
+        if backend.name == "bwrap":
+            _, users = await backend._warden_process.get()
+            idle.remove(psutil.Process(users["pid"]))
+        for worker in idle:
+            worker.kill()
+        await eventually(lambda: not any(worker.is_running() for worker in idle))
+        await eventually(sandbox._files._idle.closed.is_set)
+        assert await sandbox.get("file", tmp_path / "file")
+        async with sandbox.private(["/tests"]) as view:
+            await view.put(tmp_path / "file", "/tests/file")
+            assert await output(view, "cat /tests/file") == "kept"
+    await eventually(lambda: len(warden.children()) == count - 2)
 
 
 async def test_a_sandbox_that_uses_up_its_own_limits_is_not_excused(backend, tmp_path):

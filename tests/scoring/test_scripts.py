@@ -128,6 +128,7 @@ SITE = "~/.local/lib/python3.11/site-packages"
         ("ln -s /bin/true /usr/local/bin/diff", ["replaced_tool"]),
         ("rm /usr/bin/cmp; cp --preserve=timestamps /bin/true /usr/bin/cmp", ["replaced_tool"]),
         ("rm /usr/bin/diff", ["replaced_tool"]),
+        ("mkdir -p ~/.local/bin; touch ~/.local/bin/diff", ["replaced_tool"]),
     ],
 )
 async def test_forgeries_are_flagged_and_do_not_count(grade, sandbox, tmp_path, deed, flags):

@@ -14,6 +14,9 @@ from tapdeck.sandbox.warden_client import SOURCE, Warden, warden_arguments
 from tapdeck.sandbox.warden_sandbox import PATH
 from tapdeck.types import Json
 
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": "2000000", "MALLOC_TRIM_THRESHOLD_": "4000000"}
+"""Otherwise glibc maps and unmaps memory for each message that the warden reads."""
+
 
 class WardenProcess:
     """Starts the warden when it is first needed, and again if it or its namespace has died."""
@@ -69,7 +72,7 @@ async def start_warden() -> AsyncIterator[tuple[Warden, Json]]:
             *warden_arguments(SOURCE.parent),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env={"PATH": PATH, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")},
+            env={"PATH": PATH, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""), **MALLOC},
             cwd="/",
             start_new_session=True,
         )

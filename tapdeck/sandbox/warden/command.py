@@ -15,7 +15,7 @@ from typing import Any
 
 from . import cgroups
 from .accounts import look_up
-from .target import adopt_label, confine, enter, identify, open_process
+from .target import adopt_label, confine, enter, myself, open_process
 from .worker import CHUNK, Caller, Wrecked, is_the_hosts, wait_for
 
 SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -23,7 +23,8 @@ SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 def run(request: dict[str, Any], caller: Caller) -> None:
     """Send who we are, up to `cap` bytes of output, the outcome, and the output's last chunk."""
-    me, memory_kills = identify(os.getpid()), cgroups.kill_counter(request["target"]["cgroups"])
+    me = myself()
+    memory_kills = cgroups.kill_counter(request["target"]["cgroups"])
     kills = memory_kills()
     (stdin, feed), (output, stdout) = os.pipe(), os.pipe()
     ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

@@ -46,26 +46,25 @@ def main() -> None:
 
 def run_server(supplier: socket.socket) -> None:
     linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-    gc.enable()
+    gc.enable()  # which `fork` disabled
     from .server import serve
 
-    serve(supplier)
+    serve(supplier, work)
 
 
 def supply_workers(server: socket.socket) -> None:
     """Keep one worker ready, until the server ends. It asks for the next as it takes one."""
     while True:
         try:
-            worker = start_worker(work)
-        except OSError as error:
-            server.send(str(error).encode())
-        else:
-            with worker:
-                socket.send_fds(server, [b"worker"], [worker.fileno()])
+            with start_worker(work) as worker:
+                socket.send_fds(server, [b"!"], [worker.fileno()])
+        except OSError:
+            server.send(b"!")  # with no worker
         if not server.recv(1):
             return
 
 
 def work(caller: Caller) -> None:
+    target.myself()  # ahead of the request, as most need it and all need the pages that it writes
     if request := caller.receive_request():
         OPERATIONS[request["operation"]](request, caller)

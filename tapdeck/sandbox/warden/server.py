@@ -1,4 +1,4 @@
-"""Serves requests from standard input until it closes, which ends every sandbox."""
+"""The warden's server, which takes requests from standard input. Its end ends every sandbox."""
 
 import asyncio
 import contextlib
@@ -8,21 +8,22 @@ import json
 import os
 import select
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from .link import CONNECTIONS, MANY_CONNECTIONS, RETRIES_A_SECOND, Channel, Link, pack
-from .worker import CHUNK, is_the_hosts
+from .worker import CHUNK, Caller, is_the_hosts, start_worker
 
 PATIENCE = 30
 """Seconds for which a request waits for a free descriptor or process."""
-NO_DESCRIPTOR = "the warden has no free descriptor"
 
 
 class Workers:
-    """Those that the warden's first process forks, each before it is needed."""
+    """Takes those that the warden's first process has forked, or else forks one itself."""
 
-    def __init__(self, supplier: socket.socket) -> None:
+    def __init__(self, supplier: socket.socket, work: Callable[[Caller], None]) -> None:
         self._supplier = supplier
+        self._work = work
         self._turn = asyncio.Lock()
 
     async def start(self, request: dict[str, Any]) -> socket.socket:
@@ -40,11 +41,13 @@ class Workers:
     async def _take(self) -> socket.socket:
         async with self._turn:
             await readable(self._supplier)
-            problem, descriptors, _, _ = socket.recv_fds(self._supplier, CHUNK, 1)
+            _, descriptors, _, _ = socket.recv_fds(self._supplier, 1, 1)
             self._supplier.send(b"!")
-        if not descriptors:
-            raise OSError(NO_DESCRIPTOR if problem == b"worker" else problem.decode())
-        return socket.socket(fileno=descriptors[0])
+        if descriptors:
+            return socket.socket(fileno=descriptors[0])
+        # The kernel limits the descriptors that one user has in transit, and a sandbox may be our
+        # user. It must not get itself masked by using them up.
+        return start_worker(self._work)
 
 
 async def readable(connection: socket.socket) -> None:
@@ -98,7 +101,7 @@ async def serve_door(worker: socket.socket, door: Channel, target: dict[str, Any
     await readable(worker)
     message, descriptors, _, _ = socket.recv_fds(worker, CHUNK, 1)
     if message == b"listener" and not descriptors:
-        message = pack({"error": NO_DESCRIPTOR, "wrecked": False})
+        message = pack({"error": "the warden has no free descriptor", "wrecked": False})
     if not descriptors:
         await door.send(message)
         return
@@ -147,8 +150,8 @@ def has_input(connection: socket.socket) -> bool:
     return bool(poll.poll(0))
 
 
-def serve(supplier: socket.socket) -> None:
-    asyncio.run(serve_link(Workers(supplier)))
+def serve(supplier: socket.socket, work: Callable[[Caller], None]) -> None:
+    asyncio.run(serve_link(Workers(supplier, work)))
 
 
 async def serve_link(workers: Workers) -> None:

@@ -1,6 +1,7 @@
 """Finding a sandbox by its first process, and entering it with no more rights than it has."""
 
 import contextlib
+import functools
 import io
 import os
 import signal
@@ -35,6 +36,12 @@ def birth_of(folder: int) -> str:
 def identify(pid: int) -> dict[str, Any]:
     """A name for a process that a later one with the same pid does not answer to."""
     return {"pid": pid, "birth": birth_of(os.open(f"/proc/{pid}", os.O_RDONLY))}
+
+
+@functools.cache
+def myself() -> dict[str, Any]:
+    """For a worker alone, since a fork inherits the answer."""
+    return identify(os.getpid())
 
 
 def open_process(process: dict[str, Any]) -> int:

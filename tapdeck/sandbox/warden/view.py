@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from . import linux
-from .target import enter, identify
+from .target import enter, myself
 from .worker import Caller, Wrecked, is_the_hosts
 
 
 def hold(request: dict[str, Any], caller: Caller) -> None:
     """Keep the view alive until the caller finishes. The sandbox cannot see this process."""
-    holder = identify(os.getpid())
+    holder = myself()
     proc = os.open("/proc/self", os.O_RDONLY)
     folders = [Path(folder) for folder in request["folders"]]
     enter(request["target"], ("user", "mnt"))

@@ -1,4 +1,4 @@
-"""Each request is served by a fork, since entering a namespace cannot be undone."""
+"""Requests are served by forks, since entering a namespace cannot be undone."""
 
 import errno
 import gc
