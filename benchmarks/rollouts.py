@@ -8,12 +8,14 @@ python benchmarks/rollouts.py soak
 
 import argparse
 import asyncio
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -30,6 +32,7 @@ TASK = {
     "solution/solve.sh": "#!/bin/bash\ntouch done\n",
     "tests/test.sh": "#!/bin/bash\n[ -e done ] && echo 1 > /logs/verifier/reward.txt\n",
 }
+PHASES = ("setup", "agent", "tests")
 NO_NETWORK = "services:\n  main:\n    network_mode: none\n    pull_policy: never\n"
 
 
@@ -54,20 +57,42 @@ def bare_bwrap() -> None:
     subprocess.run(["bwrap", *options.split(), "bash", "-c", "/bin/true; /bin/true"], check=True)
 
 
-async def beside(folder: Path, sandbox: str, bare: Callable[[], None]) -> tuple[float, float]:
-    """Median seconds for a rollout and for the bare calls, taken in turns."""
-    [task], ours, theirs = tapdeck.load_tasks(write_task(folder)), [], []
+def lasting_cpu_seconds() -> float:
+    """Of tapdeck and of those of its children that outlast a rollout, which are the warden."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    seconds = 0.0
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds += sum(process.cpu_times()[:2])
+    return seconds
+
+
+async def beside(folder: Path, sandbox: str, bare: Callable[[], None], count: int) -> float:
+    """Time rollouts and the bare calls in turns. Returns the median seconds of a rollout."""
+    [task] = tapdeck.load_tasks(write_task(folder))
+    seconds = defaultdict[str, list[float]](list)
     settings = {"sandbox": sandbox, "network": "none", "out": folder / sandbox}
     async with tapdeck.Runner(agent="oracle", **settings) as runner:
         await runner.run(task)  # It unpacks the image, or starts the helper.
-        for _ in range(20):
+        cpu = lasting_cpu_seconds()
+        for _ in range(count):
             began = time.perf_counter()
-            assert (await runner.run(task)).reward == 1
+            rollout = await runner.run(task)
             middle = time.perf_counter()
             bare()
-            ours.append(middle - began)
-            theirs.append(time.perf_counter() - middle)
-    return statistics.median(ours), statistics.median(theirs)
+            seconds["bare"].append(time.perf_counter() - middle)
+            seconds["rollout"].append(middle - began)
+            assert rollout.reward == 1
+            for phase in PHASES:
+                seconds[phase].append(getattr(rollout.timing, phase))
+        cpu = (lasting_cpu_seconds() - cpu) / count
+    median = {name: statistics.median(each) for name, each in seconds.items()}
+    ours, theirs = median["rollout"], median["bare"]
+    print(f"{sandbox:7} {ours:.3f} s a rollout, {ours / theirs:.1f} x the bare {theirs:.4f} s")
+    print(" " * 7, ", ".join(f"{phase} {median[phase]:.3f} s" for phase in PHASES))
+    if sandbox == "bwrap":  # Under Docker the warden is no child, and the bare calls use our CPU.
+        print(" " * 7, f"CPU of tapdeck and the warden, less its workers: {cpu:.3f} s")
+    return ours
 
 
 def harbor_trial(folder: Path, harbor: str) -> float:
@@ -86,9 +111,8 @@ def harbor_trial(folder: Path, harbor: str) -> float:
 
 
 async def overhead(folder: Path, arguments: argparse.Namespace) -> None:
-    for sandbox, bare in (("bwrap", bare_bwrap), ("docker", bare_docker)):
-        ours, theirs = await beside(folder, sandbox, bare)
-        print(f"{sandbox:7} {ours:.3f} s a rollout, {ours / theirs:.1f} x the bare {theirs:.3f} s")
+    await beside(folder, "bwrap", bare_bwrap, 100)
+    ours = await beside(folder, "docker", bare_docker, 20)
     if arguments.harbor:
         trial = harbor_trial(folder, arguments.harbor)
         print(f"Harbor  {trial:.1f} s a trial, {trial / ours:.0f} x tapdeck's on Docker")
