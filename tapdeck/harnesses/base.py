@@ -36,12 +36,13 @@ FEATURES = frozenset(
 )
 
 # Gives the agent its own variables, and notes what they were in the file that bash reads as it
-# starts. So the policy's shell has the task's environment, and not the agent's.
-_SWAP_VARIABLES = """for own in "${!TAPDECK_OWN_@}"; do
-    name=${own#TAPDECK_OWN_}
-    { echo "unset $name"; declare -p "$name" 2>/dev/null; } >> "$undo"
-    export "$name=${!own}"
-    unset "$own"
+# starts. So the policy's shell has the task's environment, and not the agent's. The script's own
+# variables have a prefix, since setting one would change a task's variable of the same name.
+_SWAP_VARIABLES = """for tapdeck_own in "${!TAPDECK_OWN_@}"; do
+    tapdeck_name=${tapdeck_own#TAPDECK_OWN_}
+    { echo "unset $tapdeck_name"; declare -p "$tapdeck_name" 2>/dev/null; } >> "$tapdeck_undo"
+    export "$tapdeck_name=${!tapdeck_own}"
+    unset "$tapdeck_own"
 done
 """
 
@@ -85,8 +86,6 @@ class Start:
     """Text to write first, by path within `job.scratch`."""
     path: list[str] = field(default_factory=list)
     """Folders to add at the end of PATH."""
-    setup: str = ""
-    """Lines of bash to run first, as the agent's user."""
 
 
 class Harness:
@@ -121,6 +120,10 @@ class Harness:
         """An MCP server's header or variable, as the agent must be given it."""
         return secret
 
+    def _setup(self, job: Job) -> str:
+        """Lines of bash to run before the agent, as its user."""
+        return ""
+
     @cached_property
     def _chosen_variables(self) -> dict[str, str]:
         return self.settings.agent_variables()
@@ -148,7 +151,7 @@ class Harness:
         own |= {KEY_VARIABLE: job.api_key, "BASH_ENV": job.shell_env}
         await _write(sandbox, job.scratch, start.files | {"shell-env": ""}, self._skills)
         script = [copy_command(folder, f"{job.scratch}/skills") for folder in job.skills_dirs]
-        script += [f"{start.setup}\n", f"undo={job.shell_env}\n", _SWAP_VARIABLES]
+        script += [self._setup(job), f"tapdeck_undo={job.shell_env}\n", _SWAP_VARIABLES]
         script += [f'export PATH="$PATH:{folder}"\n' for folder in start.path]
         return await sandbox.run(
             f"{''.join(script)}exec {shlex.join(start.command)}",

@@ -90,7 +90,7 @@ def unprepared(agent):
     def start(self, job, usual=kind.start):
         start = usual(self, job)
         env = {name: value for name, value in start.env.items() if name not in FOR_SPEED}
-        return replace(start, env=env, setup="")
+        return replace(start, env=env)
 
     return mock.patch.object(kind, "start", start)
 

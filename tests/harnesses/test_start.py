@@ -3,9 +3,11 @@
 import os
 import platform
 import shutil
+from unittest import mock
 
 import pytest
 
+from tapdeck.harnesses.agents import compile_cache, pi
 from tapdeck.harnesses.agents.compile_cache import COMPILE_CACHE, add_compile_cache
 from tapdeck.models.scripted import Reply
 from tapdeck.sandbox.bundles import node
@@ -18,8 +20,8 @@ OURS = ARCHITECTURES[platform.machine()]
 
 
 async def test_pi_reads_a_compile_cache_that_no_rollout_can_change(sandbox_name, tmp_path):
-    script = runs("cd /var/tmp/tapdeck-agent-0/compile-cache/*/ && touch mine", "env")
-    asked = task(agent=Phase(user="nobody"))
+    script = runs(f"cd /var/tmp/tapdeck-agent-0/{COMPILE_CACHE}/*/ && touch mine", "env")
+    asked = task(agent=Phase(user="nobody", env={"name": "kept"}))
     verbose = ["NODE_DEBUG_NATIVE=COMPILE_CACHE"]
     _, model = await roll_out(
         "pi", script, asked, tmp_path, sandbox=sandbox_name, agent_env=verbose
@@ -31,6 +33,20 @@ async def test_pi_reads_a_compile_cache_that_no_rollout_can_change(sandbox_name,
     refusal, variables = results(model.requests[-1])
     assert "Read-only file system" in refusal
     assert "NODE_COMPILE_CACHE" not in variables
+    assert "name=kept" in variables.splitlines()
+
+
+async def test_pi_sends_the_same_requests_from_an_install_without_a_cache(tmp_path, monkeypatch):
+    script = runs("env | grep -vi ^pi_session | sort")
+    _, model = await roll_out("pi", script, task(), tmp_path / "prepared")
+    monkeypatch.setattr(compile_cache, "COMPILE_CACHE", "never-made")
+    monkeypatch.setattr(pi, "add_compile_cache", mock.AsyncMock())
+    with unprepared("pi"):
+        rollout, plain = await roll_out("pi", script, task(), tmp_path / "plain")
+    assert rollout.reward == 1
+    assert results(model.requests[-1]) == results(plain.requests[-1])
+    for field in ("messages", "tools"):
+        assert model.requests[0][field] == plain.requests[0][field]
 
 
 @pytest.mark.slow
@@ -64,7 +80,8 @@ async def test_an_install_gains_a_compile_cache_without_running(tmp_path):
         os.umask(umask)
     [made] = (tmp_path / COMPILE_CACHE).iterdir()
     assert any(made.iterdir())
-    assert all(path.stat().st_mode & 0o004 for path in (made.parent, made, *made.iterdir()))
+    assert all(path.stat().st_mode & 0o004 for path in tmp_path.glob("compile-cache*"))
+    assert all(path.stat().st_mode & 0o004 for path in (made, *made.iterdir()))
     assert not (tmp_path / "ran").exists()
 
 

@@ -7,21 +7,14 @@ import sys
 from pathlib import Path
 
 from tapdeck.cache import filled_once
+from tapdeck.sandbox.bundles import NODE_VERSION
 from tapdeck.sandbox.glibc import ARCHITECTURES
 from tapdeck.sandbox.programs import ProgramFailed, run_program
 
 logger = logging.getLogger(__name__)
 
-COMPILE_CACHE = "compile-cache"
+COMPILE_CACHE = f"compile-cache-{NODE_VERSION}"
 """The folder's name, in an install and in a rollout's scratch folder."""
-
-# Node looks in a subfolder that it names after its version, the CPU's features and the user's id.
-# So each user links that name to the one cache. On another kind of CPU, Node compiles as usual.
-LINK_COMPILE_CACHE = """for made in {shared}/*/; do
-    made=${{made%/}}
-    [ -d "$made" ] && ln -s "$made" "{own}/${{made##*/}}-$UID"
-done
-"""
 
 # Node files each module's code under its path, so modules are read from the install but named as
 # in a sandbox. Importing a name that a module lacks compiles it, and fails before any of it runs.
@@ -66,8 +59,22 @@ async def add_compile_cache(
         for made in list(folder.iterdir()):
             without_user = made.name.rpartition("-")[0]
             made.rename(folder / without_user)
-        await run_program("chmod", "-R", "a+rX", folder)
+        # Its lock file too, since any user may copy the whole install, as a pod's does.
+        await run_program("chmod", "-R", "a+rX", *install.glob(f"{COMPILE_CACHE}*"))
 
     is_native = sys.platform == "linux" and ARCHITECTURES.get(platform.machine()) == architecture
     if is_native and os.access(install, os.W_OK):
         await filled_once(install / COMPILE_CACHE, fill)
+
+
+def link_compile_cache(mount: str, scratch: str) -> str:
+    """Lines of bash that link the install's cache, if it has one, into the scratch folder's.
+
+    Node looks in a subfolder that it names after its version, the CPU's features and the user's
+    id, which only the sandbox knows. On another kind of CPU, Node compiles as usual.
+    """
+    return f"""for tapdeck_cache in {mount}/{COMPILE_CACHE}/*; do
+    [ -d "$tapdeck_cache" ] || continue
+    ln -s "$tapdeck_cache" "{scratch}/{COMPILE_CACHE}/${{tapdeck_cache##*/}}-$EUID"
+done
+"""

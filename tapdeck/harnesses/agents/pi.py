@@ -6,8 +6,8 @@ from typing import Any
 
 from tapdeck.harnesses.agents.compile_cache import (
     COMPILE_CACHE,
-    LINK_COMPILE_CACHE,
     add_compile_cache,
+    link_compile_cache,
 )
 from tapdeck.harnesses.agents.ripgrep import RIPGREP_PATH, ripgrep
 from tapdeck.harnesses.base import BUNDLES, FEATURES, KEY_VARIABLE, MODEL, Harness, Job, Start
@@ -56,10 +56,11 @@ class Pi(Harness):
         if settings.disable_tools:
             command += ["--exclude-tools", ",".join(settings.disable_tools)]
         env = {"PI_CODING_AGENT_DIR": job.scratch, "PI_OFFLINE": "1", "PI_TELEMETRY": "0"}
-        own_cache = f"{job.scratch}/{COMPILE_CACHE}"
-        env["NODE_COMPILE_CACHE"] = own_cache
-        setup = LINK_COMPILE_CACHE.format(shared=f"{MOUNT}/{COMPILE_CACHE}", own=own_cache)
-        return Start(command, env, files, path=[RIPGREP_PATH], setup=setup)
+        env["NODE_COMPILE_CACHE"] = f"{job.scratch}/{COMPILE_CACHE}"
+        return Start(command, env, files, path=[RIPGREP_PATH])
+
+    def _setup(self, job: Job) -> str:
+        return link_compile_cache(MOUNT, job.scratch)
 
     def _provider(self, job: Job) -> dict[str, Any]:
         # Near the end of its window Pi asks for replies of one token. The proxy imposes the
