@@ -1,6 +1,7 @@
 """What a real agent costs to start and to run, as tapdeck prepares it and unprepared.
 
 python benchmarks/agent_start.py opencode
+python benchmarks/agent_start.py opencode --without BUN_JSC_useFTLJIT
 
 It needs bubblewrap. docs/performance.md has the method.
 """
@@ -11,7 +12,6 @@ import re
 import statistics
 import sys
 import tempfile
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,8 @@ async def costs_at_each_request(agent: str, turns: int) -> list[Cost]:
         return steps(body)
 
     with tempfile.TemporaryDirectory() as out:
-        rollout, _ = await agents.roll_out(agent, script, agents.task(), out)
+        model = {"context_length": 1 << 20}  # So that no rollout is compacted.
+        rollout, _ = await agents.roll_out(agent, script, agents.task(), out, model=model)
     assert (rollout.stop, len(costs)) == ("completed", turns), rollout
     return costs
 
@@ -63,12 +64,12 @@ def show(label: str, prepared: list[Cost], plain: list[Cost]) -> None:
         )
 
 
-async def main(agent: str, turns: int, rounds: int) -> None:
+async def main(agent: str, turns: int, rounds: int, without: list[str]) -> None:
     prepared, plain = [], []
     for _ in range(rounds):
-        for found, block in ((prepared, nullcontext()), (plain, agents.unprepared(agent))):
-            with block:
-                found.append(await costs_at_each_request(agent, turns))
+        prepared.append(await costs_at_each_request(agent, turns))
+        with agents.unprepared(agent, without):
+            plain.append(await costs_at_each_request(agent, turns))
     for label, request in (("first request", 0), (f"request {turns}", -1)):
         show(label, [each[request] for each in prepared], [each[request] for each in plain])
 
@@ -78,5 +79,6 @@ if __name__ == "__main__":
     parser.add_argument("agent", choices=["opencode", "pi"])
     parser.add_argument("--turns", type=int, default=30)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--without", nargs="+", choices=agents.FOR_SPEED, default=agents.FOR_SPEED)
     arguments = parser.parse_args()
-    asyncio.run(main(arguments.agent, arguments.turns, arguments.rounds))
+    asyncio.run(main(arguments.agent, arguments.turns, arguments.rounds, arguments.without))

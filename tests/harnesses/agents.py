@@ -16,7 +16,12 @@ from tests.needs import need
 SHELLS = dict.fromkeys(["bash", "Bash", "run_shell_command"], "command") | {"exec_command": "cmd"}
 WITH_PYTHON = ("mini-swe-agent", "terminus-2")
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-FOR_SPEED = ("OPENCODE_MODELS_PATH", "BUN_JSC_useFTLJIT", "NODE_COMPILE_CACHE")
+FOR_SPEED = (
+    "OPENCODE_MODELS_PATH",
+    "BUN_JSC_useFTLJIT",
+    "BUN_JSC_forceRAMSize",
+    "NODE_COMPILE_CACHE",
+)
 
 
 def tool_names(body):
@@ -83,13 +88,13 @@ def task(check="true", **fields):
     return tapdeck.Task(**defaults | {"reward": reward} | fields)
 
 
-def unprepared(agent):
+def unprepared(agent, without=FOR_SPEED):
     """A block in which the agent starts without what tapdeck gives it only for speed."""
     kind = type(make_harness(AgentSettings(agent=agent)))
 
     def start(self, job, usual=kind.start):
         start = usual(self, job)
-        env = {name: value for name, value in start.env.items() if name not in FOR_SPEED}
+        env = {name: value for name, value in start.env.items() if name not in without}
         return replace(start, env=env)
 
     return mock.patch.object(kind, "start", start)

@@ -52,13 +52,15 @@ async def test_pi_sends_the_same_requests_from_an_install_without_a_cache(tmp_pa
 @pytest.mark.slow
 async def test_opencode_sends_the_same_requests_as_when_unprepared(tmp_path):
     script = runs(
-        f"echo one > notes; env | grep -E '{'|'.join(FOR_SPEED)}'",
+        f"echo one > notes; env | grep -E '^({'|'.join(FOR_SPEED)}|SHELL)='",
         lambda _: Reply(tool_calls=[("grep", {"pattern": "one"})]),
     )
-    _, model = await roll_out("opencode", script, task(), tmp_path / "prepared")
+    asked = task(agent=Phase(env={"SHELL": "/bin/sh"}))
+    _, model = await roll_out("opencode", script, asked, tmp_path / "prepared")
     with unprepared("opencode"):
-        _, plain = await roll_out("opencode", script, task(), tmp_path / "plain")
+        _, plain = await roll_out("opencode", script, asked, tmp_path / "plain")
     last, plain_last = model.requests[-1], plain.requests[-1]
+    assert results(last)[0].split() == ["SHELL=/bin/sh"]
     assert "Found 1 matches" in results(last)[1]
     assert results(last) == results(plain_last)
     assert last["messages"][0] == plain_last["messages"][0]

@@ -50,6 +50,9 @@ class OpenCode(Harness):
         env["OPENCODE_MODELS_PATH"] = f"{job.scratch}/no-models.json"
         # Bun's last tier of JIT compilation costs more than it saves, even in a long rollout.
         env["BUN_JSC_useFTLJIT"] = "0"
+        # Bun lets garbage pile up in proportion to the machine's memory. This is no limit.
+        env["BUN_JSC_forceRAMSize"] = str(1 << 30)
+        env["SHELL"] = "bash"  # No other shell reads BASH_ENV, which takes these out again.
         files = {"opencode.json": json.dumps(self._config(job)), "no-models.json": "{}"}
         files |= NOTHING_TO_INSTALL
         if self.settings.system_prompt is not None:
