@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tapdeck import Environment, Rollout, Task
 from tapdeck.worker import result_archive
 from tapdeck.worker.base import AttemptSpec
-from tapdeck.worker.ray import task_archive
+from tapdeck.worker.ray import tapes, task_archive
 from tests.runner.kit import make_task
 
 ORDER = AttemptSpec("mine", Task(name="task"), sample=2)
@@ -83,3 +83,30 @@ def test_a_tasks_files_move_with_it(tmp_path):
     assert (there.path / "environment" / "link").is_symlink()
     composed = Task(name="a", environment=Environment(compose=tmp_path / "a" / "compose.yaml"))
     assert task_archive.roots_of(composed) == [tmp_path / "a"]
+
+
+def test_the_copy_of_a_tape_catches_up_even_after_it_is_removed(tmp_path):
+    source, target = tmp_path / "node", tmp_path / "driver"
+    source.mkdir()
+    target.mkdir()
+    copy = tapes.Copy(target)
+
+    def grow_and_copy():
+        for name in tapes.FILES:
+            with (source / name).open("ab") as file:
+                file.write(os.urandom(10))
+        tails = tapes.read_tails(source, copy.held)
+        copy.write(tails)
+        return tails
+
+    grow_and_copy()
+    tails = grow_and_copy()
+    assert [len(tail.data) for tail in tails] == [10, 10]
+    copy.write(tails)
+    assert (target / "tape.jsonl").read_bytes() == (source / "tape.jsonl").read_bytes()
+    (target / "tape.jsonl").unlink()
+    grow_and_copy()
+    assert not (target / "tape.jsonl").exists()  # rather than one with a hole
+    grow_and_copy()
+    for name in tapes.FILES:
+        assert (target / name).read_bytes() == (source / name).read_bytes()

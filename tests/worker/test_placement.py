@@ -9,6 +9,7 @@ import pytest
 from tapdeck.concurrency import cancel_all
 from tapdeck.errors import TapdeckError
 from tapdeck.worker.ray import placement as module
+from tapdeck.worker.ray.image_search import ImageSearch
 from tapdeck.worker.ray.placement import NodeSlots, Placement
 from tests.sandbox.test_image_budget import settle
 
@@ -104,3 +105,44 @@ async def test_attempts_leave_a_lost_node_and_a_closed_cluster():
         with pytest.raises(TapdeckError, match="no node left"):
             await last
     await cancel_all(work)
+
+
+async def test_slots_go_to_the_oldest_that_fits_whatever_its_image():
+    cluster = Cluster("a", 3, most=1, has={"x": "a", "y": "a"})
+    work = []
+    for image in ("x", "y", None, "x", None, "y"):
+        work += await cluster.start(image)
+    await cancel_all([work.pop(2)])
+    for image in ("x", "y", "x", None, "y"):
+        assert cluster.ran == {image: ["a"]}
+        cluster.ran.clear()
+        await cancel_all([work.pop(0)])
+        await settle()
+    assert not cluster.placement.nodes["a"].demands
+
+
+async def test_attempts_outlast_the_loss_of_every_node():
+    cluster = Cluster("a", 2, most=4)
+    cluster.placement.remove(cluster.placement.nodes["a"])
+    work = await cluster.start("x", None, "y")
+    cluster.placement.add(NodeSlots("b", None, 2))
+    await settle()
+    assert (cluster.ran, cluster.kept) == ({"x": ["b"], None: ["b"]}, {("y", "b")})
+    await cancel_all(work)
+
+
+async def test_images_that_come_up_together_share_one_call_to_each_node():
+    a, b = NodeSlots("a", None, 1), NodeSlots("b", None, 1)
+    calls = []
+
+    async def ask(node, names):
+        calls.append(names)
+        return names & {a: {"x", "y"}, b: {"y"}}[node]
+
+    search = ImageSearch(lambda: [a, b], ask)
+    cancelled, *others = [asyncio.create_task(search.nodes_with(name)) for name in "wxyz"]
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    assert await asyncio.gather(*others) == [{a}, {a, b}, set()]
+    assert await search.nodes_with("x") == {a}
+    assert calls == [set("wxyz")] * 2 + [{"x"}] * 2

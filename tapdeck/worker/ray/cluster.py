@@ -9,6 +9,7 @@ import pickle
 import secrets
 import socket
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -22,7 +23,7 @@ from pydantic import BaseModel
 from ray.exceptions import ActorUnschedulableError, ObjectLostError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tapdeck.concurrency import cancel_all
+from tapdeck.concurrency import Once, cancel_all
 from tapdeck.errors import TapdeckError, UsageError
 from tapdeck.harnesses.registry import make_harness
 from tapdeck.rollout.failure import Failure, Fault
@@ -38,6 +39,7 @@ from tapdeck.worker import result_archive
 from tapdeck.worker.base import MOST_LOSSES, AttemptSpec, PolicyUpdate, WorkerInfo
 from tapdeck.worker.preflight import overridden
 from tapdeck.worker.ray import tapes, task_archive
+from tapdeck.worker.ray.image_search import ImageSearch
 from tapdeck.worker.ray.node import Node, Upload
 from tapdeck.worker.ray.placement import NodeSlots, Placement
 from tapdeck.worker.settings import RunSettings
@@ -50,7 +52,11 @@ WATCH_EVERY = 5
 EMPTY_SECONDS = 300
 """How long a cluster with no node left may take to get one."""
 ANSWER_SECONDS = 5
-"""How long a node may take to say whether it has an image."""
+"""How long a node may take to say which images it has."""
+KEPT_ARCHIVES = 1024
+"""Of tasks' folders, in Ray's object store."""
+SMALL_RESULT = 2 << 20
+"""Bytes. Up to this size, a thread would cost more than it takes to unpack."""
 
 
 class ClusterWorker:
@@ -60,15 +66,17 @@ class ClusterWorker:
         self._settings = settings
         self._owner = owner
         self._policy = _salted(PolicyUpdate())
-        self._folders: dict[NodeSlots, dict[str, Path]] = {}
+        self._tapes: dict[NodeSlots, dict[str, tapes.Copy]] = {}
         """Of the attempts that run on each node, by id."""
         self._copiers: set[asyncio.Task[None]] = set()
         self.info = WorkerInfo()
-        self._placement = Placement(settings.concurrency, self._nodes_with_image)
-        self._nodes = self._placement.nodes
+        self._images = ImageSearch(lambda: self._nodes.values(), _images_on)
+        self._placement = Placement(settings.concurrency, self._images.nodes_with)
+        self._nodes: dict[str, NodeSlots] = self._placement.nodes
         """The live ones, by id."""
         self._changing = asyncio.Lock()  # No node joins in the middle of a pause.
-        self._stored = lru_cache(1024)(lambda root, digest: _store(root))
+        self._archives: Once[tuple[str, Any]] = Once()
+        self._last_used: OrderedDict[tuple[Path, str], None] = OrderedDict()
         self._tag = lru_cache(1024)(lambda context, digest: Build(context).tag())
 
     @property
@@ -98,6 +106,8 @@ class ClusterWorker:
         finally:
             await cancel_all(work)
             await cancel_all(self._copiers)
+            await self._images.close()
+            await self._archives.close()
             await asyncio.gather(*(_stop_actor(node.actor) for node in self._nodes.values()))
 
     async def _start_actor(self, node_id: str, address: str) -> None:
@@ -112,7 +122,7 @@ class ClusterWorker:
             async with self._changing:
                 await self._send_policy(actor)
                 node = NodeSlots(node_id, actor, slots)
-                self._folders[node] = {}
+                self._tapes[node] = {}
                 self._follow(self._copy_tapes(node))
                 if info.upstream.get("auto_concurrency"):
                     self._follow(self._copy_capacity(node))
@@ -175,19 +185,19 @@ class ClusterWorker:
 
     async def _copy_tapes(self, node: NodeSlots) -> None:
         """One call brings what is new on all of the node's tapes."""
-        folders = self._folders[node]
+        copies = self._tapes[node]
         while self._nodes.get(node.id) is node:
-            if held := {key: tapes.sizes_in(folder) for key, folder in folders.items()}:
+            if held := {key: copy.held for key, copy in copies.items()}:
                 try:
                     new = await node.actor.new_on_tapes.remote(held)
-                    for key in new.keys() & folders.keys():  # Some have ended meanwhile.
-                        tapes.write_tails(folders[key], new[key])
+                    for key in new.keys() & copies.keys():  # Some have ended meanwhile.
+                        copies[key].write(new[key])
                 except LOST:
                     self._lose(node)
                 except RayError as error:
                     log.warning("Cannot copy the tapes of the node %s: %s", node.id[:8], error)
             await asyncio.sleep(COPY_TAPES_EVERY)
-        del self._folders[node]
+        del self._tapes[node]
 
     def _lose(self, node: NodeSlots) -> None:
         if self._nodes.get(node.id) is node:
@@ -196,16 +206,25 @@ class ClusterWorker:
             ray.kill(node.actor)
 
     async def _upload(self, model: BaseModel, digest: str | None = None) -> Upload:
-        def pack() -> Upload:
-            try:
-                pickled = ray.cloudpickle.dumps(model)
-            except (pickle.PicklingError, TypeError) as error:
-                raise UsageError(f"A task's functions must pickle to travel: {error}") from None
-            roots = task_archive.roots_of(model)  # Without a digest, the files may have changed.
-            files = {root: self._stored(root, digest) if digest else _store(root) for root in roots}
-            return Upload(pickled, files)
+        try:
+            pickled = ray.cloudpickle.dumps(model)
+        except (pickle.PicklingError, TypeError) as error:
+            raise UsageError(f"A task's functions must pickle to travel: {error}") from None
+        roots = task_archive.roots_of(model)
+        return Upload(pickled, {root: await self._stored(root, digest) for root in roots})
 
-        return await asyncio.to_thread(pack)
+    async def _stored(self, root: Path, digest: str | None) -> tuple[str, Any]:
+        """The samples of a task share one archive, even if they all start at once."""
+        if not digest:  # The files may have changed.
+            return await asyncio.to_thread(_store, root)
+        key = (root, digest)
+        stored = await self._archives.get(key, lambda: asyncio.to_thread(_store, root))
+        self._last_used[key] = None
+        self._last_used.move_to_end(key)
+        if len(self._last_used) > KEPT_ARCHIVES:
+            oldest, _ = self._last_used.popitem(last=False)
+            self._archives.forget(oldest)
+        return stored
 
     async def _check_on_a_node(self, tasks: Sequence[Task]) -> None:
         uploads = [await self._upload(task, task.digest) for task in tasks]
@@ -231,9 +250,8 @@ class ClusterWorker:
         else:
             return result_archive.lost(spec, "node_lost", f"{MOST_LOSSES} nodes died under it.")
         tapes.remove(folder)  # The archive has them whole.
-        rollout, image = await asyncio.to_thread(
-            result_archive.unpack, io.BytesIO(data), spec, folder
-        )
+        unpack = partial(result_archive.unpack, io.BytesIO(data), spec, folder)
+        rollout, image = unpack() if len(data) <= SMALL_RESULT else await asyncio.to_thread(unpack)
         rollout.timing.slot = round(rollout.timing.slot + waited, 3)
         self.info.images |= {spec.task.name: image} if image else {}
         return rollout
@@ -243,8 +261,8 @@ class ClusterWorker:
         task = await self._upload(spec.task, spec.task.digest)
         folder.mkdir(parents=True, exist_ok=True)
         bare = replace(spec, task=Task(name=spec.task.name))
-        folders = self._folders.get(node, {})
-        folders[spec.id] = folder
+        copies = self._tapes.get(node, {})
+        copies[spec.id] = copy = tapes.Copy(folder)
         try:
             return _value(await node.actor.attempt.remote(bare, task))
         except LOST:
@@ -252,11 +270,10 @@ class ClusterWorker:
             return None
         except asyncio.CancelledError:
             with suppress(*LOST):
-                rest = await node.actor.cancel_attempt.remote(spec.id, tapes.sizes_in(folder))
-                tapes.write_tails(folder, rest)
+                copy.write(await node.actor.cancel_attempt.remote(spec.id, copy.held))
             raise
         finally:
-            del folders[spec.id]
+            del copies[spec.id]
 
     async def _image_of(self, task: Task) -> str | None:
         """What the nodes call the task's main image, or None if it does not matter where it is."""
@@ -270,17 +287,6 @@ class ClusterWorker:
             with suppress(Fault, OSError):  # The node will report it.
                 return await asyncio.to_thread(self._tag, environment.context, task.digest)
         return f"tapdeck-task:{digest(task.name)}"  # No node has it, but its samples stay together.
-
-    async def _nodes_with_image(self, name: str) -> set[NodeSlots]:
-        found = set()
-
-        async def ask(node: NodeSlots) -> None:
-            with suppress(TimeoutError, *LOST):
-                if await asyncio.wait_for(node.actor.has_image.remote(name), ANSWER_SECONDS):
-                    found.add(node)
-
-        await asyncio.gather(*map(ask, self._nodes.values()))
-        return found
 
     async def _fetch_ahead(self, task: Task, node: NodeSlots) -> None:
         key = new_id("images")
@@ -334,6 +340,12 @@ def _value(answer: Any) -> Any:
 def _store(root: Path) -> tuple[str, Any]:
     digest, data = task_archive.pack(root)
     return digest, ray.put(data)
+
+
+async def _images_on(node: NodeSlots, names: set[str]) -> set[str]:
+    with suppress(TimeoutError, *LOST):
+        return set(await asyncio.wait_for(node.actor.images_among.remote(names), ANSWER_SECONDS))
+    return set()
 
 
 async def _stop_actor(actor: Any) -> None:

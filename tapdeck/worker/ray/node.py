@@ -5,6 +5,7 @@ Errors for users are returned, as Ray would wrap a raised one in a traceback.
 
 import asyncio
 import io
+import itertools
 import os
 import pickle
 import shutil
@@ -119,7 +120,11 @@ class Node:
         await self.cancel(key)
         return new.get(key, [])
 
-    async def has_image(self, name: str) -> bool:
+    async def images_among(self, names: set[str]) -> set[str]:
+        found = await asyncio.gather(*map(self._has_image, names))
+        return set(itertools.compress(names, found))
+
+    async def _has_image(self, name: str) -> bool:
         with suppress(Fault, OSError):
             return await self._worker.has_image(name)
         return False

@@ -1,5 +1,6 @@
 """Copy the growing tapes of a node's attempts to the driver, so that they outlive the node."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +20,6 @@ class Tail:
     data: bytes
 
 
-def sizes_in(folder: Path) -> Sizes:
-    return {name: (folder / name).stat().st_size for name in FILES if (folder / name).exists()}
-
-
 def read_tails(folder: Path, held: Sizes) -> list[Tail]:
     """What the files have gained. An attempt may have no arrays, or not yet a tape."""
     tails = []
@@ -34,14 +31,29 @@ def read_tails(folder: Path, held: Sizes) -> list[Tail]:
     return [tail for tail in tails if tail.data]
 
 
-def write_tails(folder: Path, tails: list[Tail]) -> None:
-    """Writing a tail twice does no harm."""
-    with suppress(OSError):  # A full disk is reported when the result is stored.
-        for tail in reversed(tails):
-            (folder / tail.name).touch()
-            with (folder / tail.name).open("r+b") as file:
-                file.seek(tail.offset)
-                file.write(tail.data)
+class Copy:
+    """The driver's copy of one tape. It keeps count, as there may be too many to ask the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.held: Sizes = {}
+
+    def write(self, tails: list[Tail]) -> None:
+        """Writing a tail twice does no harm."""
+        try:
+            for tail in reversed(tails):
+                self._write(tail)
+        except FileNotFoundError:
+            self.held = {}
+        except OSError:
+            pass  # A full disk is reported when the result is stored.
+
+    def _write(self, tail: Tail) -> None:
+        flags = os.O_WRONLY if tail.offset else os.O_WRONLY | os.O_CREAT
+        with os.fdopen(os.open(f"{self._folder}/{tail.name}", flags, 0o666), "wb") as file:
+            file.seek(tail.offset)
+            file.write(tail.data)
+        self.held[tail.name] = tail.offset + len(tail.data)
 
 
 def remove(folder: Path) -> None:
