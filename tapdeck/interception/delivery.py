@@ -60,8 +60,8 @@ class PendingCall:
     task: asyncio.Task[None] | None = None
     _grace: asyncio.TimerHandle | None = None
 
-    chunks: list[Json] = field(default_factory=list)
-    """With live delivery, what may be sent so far."""
+    chunks: list[bytes] = field(default_factory=list)
+    """With live delivery, what may be sent so far, as JSON."""
     last_chunks: list[Json] = field(default_factory=list)
     """Those that tell a client the reply is whole. They wait until it is on the tape."""
     completion: Json | None = None

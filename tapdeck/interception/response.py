@@ -32,6 +32,10 @@ def error_response(dialect: type[Chat], api_error: ApiError) -> web.Response:
     )
 
 
+def _keeps_up(transport: asyncio.Transport) -> bool:
+    return not transport.is_closing() and not transport.get_write_buffer_size()
+
+
 class ResponseWriter:
     def __init__(self, client: web.Request, dialect: Chat, session: SessionState) -> None:
         self._client = client
@@ -46,6 +50,8 @@ class ResponseWriter:
         self._phase = "headers"
         self._sent = 0
         self._aborted = False
+        self._relayed: PendingCall | None = None
+        """The call whose events `wake` may write itself, once a chunked stream has begun."""
 
     @property
     def connected(self) -> bool:
@@ -53,7 +59,14 @@ class ResponseWriter:
         return transport is not None and not transport.is_closing()
 
     def wake(self) -> None:
-        self._woken.set()
+        """Live events go straight to a client that keeps up, as a task switch costs more."""
+        pending = self._relayed
+        transport = self._client.transport
+        if pending is None or pending.done or transport is None or not _keeps_up(transport):
+            self._woken.set()
+        elif data := self._unsent(pending):
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data))  # One HTTP chunk.
+            self._last_write = time.monotonic()
 
     def abort(self) -> None:
         self._aborted = True
@@ -102,12 +115,17 @@ class ResponseWriter:
 
     def _on_timer(self) -> None:
         self._timer = None
-        self.wake()
+        self._woken.set()
 
     async def _send_chunks(self, pending: PendingCall) -> None:
+        await self._write("data", self._unsent(pending))
+        if self._response.headers.get("Transfer-Encoding") == "chunked":
+            self._relayed = pending
+
+    def _unsent(self, pending: PendingCall) -> bytes:
         chunks = pending.chunks[self._sent :]
         self._sent = len(pending.chunks)
-        await self._write("data", b"".join(map(self._dialect.events, chunks)))
+        return self._dialect.relayed(chunks)
 
     async def _finish(self, pending: PendingCall) -> None:
         completion = pending.completion or {}
@@ -117,11 +135,10 @@ class ResponseWriter:
                 self._response.content_length = len(body)
             await self._write("data", body, last=True)
             return
-        chunks = pending.chunks[self._sent :] + pending.last_chunks
-        if not pending.last_chunks:
-            chunks = chunks_of(completion)
+        unsent = self._unsent(pending) if pending.last_chunks else b""
+        chunks = pending.last_chunks or chunks_of(completion)
         cut = next(n for n, chunk in enumerate(chunks) if is_last(chunk))
-        await self._write("data", b"".join(map(self._dialect.events, chunks[:cut])))
+        await self._write("data", unsent + b"".join(map(self._dialect.events, chunks[:cut])))
         # One write, as a client may hang up as soon as it has read the finish reason.
         ending = b"".join(map(self._dialect.events, chunks[cut:]))
         ending += self._dialect.ending(completion)

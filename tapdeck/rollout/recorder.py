@@ -242,9 +242,13 @@ class Recorder:
         try:
             if not exists:
                 path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("r+b" if exists else "ab") as file:  # It may be gone.
-                file.seek(0, os.SEEK_END)
-                file.write(data)
+            creates = 0 if exists else os.O_CREAT  # A file that is gone must not start afresh.
+            file = os.open(path, os.O_WRONLY | os.O_APPEND | creates, 0o666)
+            try:
+                while data:
+                    data = data[os.write(file, data) :]
+            finally:
+                os.close(file)
         except OSError as error:
             self.broken = StorageError.of(path, error)
             raise self.broken from None

@@ -43,6 +43,10 @@ class Chat:
             return b""
         return sse_event(encode(chunk))
 
+    def relayed(self, chunks: list[bytes]) -> bytes:
+        """The same for encoded chunks from before the end of a live reply."""
+        return b"".join(map(sse_event, chunks))
+
     def ending(self, completion: Json) -> bytes:
         """What closes a good stream."""
         return sse_event(SSE_DONE)

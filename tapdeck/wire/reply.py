@@ -4,9 +4,10 @@ import re
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from tapdeck.types import Json
 from tapdeck.wire.errors import ApiError, error_from, error_within_reply
@@ -14,6 +15,7 @@ from tapdeck.wire.request import Request
 
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids"\s*:\s*\[')
 _REASONING = ("reasoning", "reasoning_content")
+_WORDS = frozenset({"content", *_REASONING})
 # How a whole reply may end, and what OpenAI calls that. Servers have many more words for giving up.
 _FINISH_REASONS = {
     **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn", "end"), "stop"),
@@ -38,6 +40,47 @@ class Reply:
     """Each id followed by a comma. A long prompt is too costly to decode at every turn."""
     token_ids: list[list[int]] = field(default_factory=list)
     logprobs: list[list[float]] = field(default_factory=list)
+
+
+class _Exact(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """It decodes only if nothing is left out, so that no check is skipped."""
+
+
+class _Logprob(_Exact):
+    logprob: Any
+    token: Any = None
+    bytes: Any = None
+    top_logprobs: Any = None
+
+
+class _Logprobs(_Exact):
+    content: list[_Logprob]
+
+
+class _TokenChoice(_Exact):
+    index: int
+    delta: Json
+    logprobs: _Logprobs | UnsetType | None = UNSET
+    finish_reason: UnsetType | None = UNSET
+    stop_reason: UnsetType | None = UNSET
+    matched_stop: UnsetType | None = UNSET
+    token_ids: list[Any] | UnsetType | None = UNSET
+
+
+class TokenEvent(_Exact):
+    """An event from the middle of a chat reply, as vLLM and SGLang write it."""
+
+    id: str
+    object: Literal["chat.completion.chunk"]
+    created: int
+    model: str
+    choices: tuple[_TokenChoice]
+    usage: UnsetType | None = UNSET
+    kv_transfer_params: UnsetType | None = UNSET
+
+
+_decode_token = msgspec.json.Decoder(TokenEvent).decode
+_BAD_EVENT = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
 class _Pieces:
@@ -81,7 +124,9 @@ class _Choice:
 
     def add_delta(self, delta: Json, *, is_whole: bool) -> None:
         for key, value in delta.items():
-            if key == "tool_calls":
+            if key in _WORDS and type(value) is str:
+                self.message.strings[key].append(value)
+            elif key == "tool_calls":
                 for call in value or ():
                     self._add_call(call, is_new=is_whole or self._is_new_call(call))
             elif key == "content" and isinstance(value, list):
@@ -150,6 +195,37 @@ class Assembler:
         self._head: Json = {}
         self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
         self._prompt_ids: bytes | None = None
+        self._is_usual = not (
+            self._wants_ids or self._wants_logprobs or self._hides_reasoning or request.is_text
+        )
+        self._known_head: tuple[Any, ...] = ()
+
+    def add_token(self, data: bytes) -> TokenEvent | None:
+        """A quicker `add` for the events that make up most of a reply. If it returns None, it has
+        done nothing, and the event must go to `add`."""
+        if not self._is_usual or _PROMPT_IDS.search(data):
+            return None
+        try:
+            event = _decode_token(data)
+        except _BAD_EVENT:
+            return None
+        [choice] = event.choices
+        state = self._choices.get(choice.index)
+        head = (event.id, event.object, event.created, event.model)
+        if state is None or not state.last or head != self._known_head:
+            return None
+        try:
+            state.add_delta(choice.delta, is_whole=False)
+        except _BAD_EVENT as error:
+            raise _malformed(data, error) from None
+        if choice.token_ids:
+            state.token_ids += choice.token_ids
+        choice.token_ids = UNSET
+        if choice.logprobs:
+            for entry in choice.logprobs.content:
+                state.logprobs.append(entry.logprob)
+            choice.logprobs = None
+        return event
 
     def add(self, data: bytes) -> Json:
         """Take an event's data or a whole body. Returns it as the client should see it."""
@@ -168,11 +244,10 @@ class Assembler:
             for key, value in chunk.items():  # Azure blanks `id` and `model` in some chunks.
                 if value or (value is not None and key not in self._head):
                     self._head[key] = value
+            self._known_head = tuple(map(self._head.get, ("id", "object", "created", "model")))
             return chunk
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-            raise ApiError(
-                "malformed_reply", f"The upstream sent {data[:200]!r}: {error}"
-            ) from None
+        except _BAD_EVENT as error:
+            raise _malformed(data, error) from None
 
     def _take_prompt_ids(self, data: bytes) -> bytes:
         start = 0
@@ -223,7 +298,10 @@ class Assembler:
             raise ApiError(
                 "no_finish_reason", "The upstream's reply ended without a finish reason."
             )
-        messages = [state.whole_message() for state in states]
+        try:
+            messages = [state.whole_message() for state in states]
+        except _BAD_EVENT:
+            raise ApiError("malformed_reply", "The upstream's content is not text.") from None
         choices = [self._for_client(n, states[n], messages[n]) for n in range(len(states))]
         kind = "text_completion" if self._request.is_text else "chat.completion"
         reply = Reply(self._head | {"object": kind, "choices": choices}, messages)
@@ -250,6 +328,10 @@ class Assembler:
             return choice | prompt | {"text": message["content"] or ""}
         hidden = _REASONING if self._hides_reasoning else ()
         return choice | {"message": {k: v for k, v in message.items() if k not in hidden}}
+
+
+def _malformed(data: bytes, error: Exception) -> ApiError:
+    return ApiError("malformed_reply", f"The upstream sent {data[:200]!r}: {error}")
 
 
 def _known_finish_reason(reason: Any) -> str:

@@ -167,6 +167,9 @@ class Translated(Chat):
         choice = (chunk.get("choices") or [{}])[0]
         return self.send(list(self._add_words(choice.get("delta") or {})))
 
+    def relayed(self, chunks: list[bytes]) -> bytes:
+        return b"".join(self.events(msgspec.json.decode(chunk)) for chunk in chunks)
+
     def ending(self, completion: Json) -> bytes:
         return self.send([*self._add_calls(completion), *self.ended(completion)])
 

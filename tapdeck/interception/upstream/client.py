@@ -2,6 +2,9 @@
 
 import asyncio
 import codecs
+import io
+import select
+import socket
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -24,6 +27,13 @@ IDLE_CONNECTION = 4.0
 """vLLM closes an idle connection after 5 s, and a request sent at that moment is lost."""
 BUSY = 8
 """With fewer calls under way, live events never wait."""
+UNDELAYED_EVENTS = 2
+"""The role and the first token."""
+MAX_REPLY_BYTES = 512 * 2**20
+_PEEK = 32 * 1024
+"""A stream with so many bytes waiting is read, before a full socket holds the server up."""
+
+Take = Callable[[list[bytes]], None]
 
 
 class Upstream:
@@ -43,6 +53,8 @@ class Upstream:
         self._next_start = 0.0
         self._queue = asyncio.Lock()
         self._running: set[asyncio.Timeout] = set()
+        self._live_streams = PausedStreams(tick=0.02)
+        self._held_streams = PausedStreams(tick=0.06)
         authorization = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION),
@@ -112,33 +124,63 @@ class Upstream:
             raise ApiError("malformed_reply", f"{url} did not answer with JSON.") from None
 
     async def complete(
-        self,
-        url: str,
-        body: bytes,
-        take: Callable[[list[bytes]], None],
-        *,
-        live: bool,
-        max_tokens: int | None,
+        self, url: str, body: bytes, take: Take, *, live: bool, max_tokens: int | None
     ) -> bool:
-        """Hand `take` the data of each event as it comes, or the one body. True if streamed."""
+        """Hand `take` the data of the events as they come, or the one body. True if streamed."""
         with self._as_refusals(url):
             async with self._send("POST", url, body, max_tokens) as response:
                 if response.content_type != "text/event-stream":
                     async with asyncio.timeout(self._stall_timeout):  # Keepalives do not count.
                         take([await response.read()])
                     return False
-                await read_events(response, take, partial(self._tick, live), self._stall_timeout)
+                await self._read_events(response, take, live=live)
                 return True
 
-    def _tick(self, live: bool, elapsed: float) -> float:
-        """The longest that a stream's events may wait to be read."""
+    async def _read_events(
+        self, response: aiohttp.ClientResponse, take: Take, *, live: bool
+    ) -> None:
+        parser = EventParser()
+        content = response.content
+        transport = response.connection.transport if response.connection else None
+        streams = self._live_streams if live else self._held_streams
+        is_encrypted = bool(transport and transport.get_extra_info("ssl_object"))
+        started = heard = time.monotonic()
+        seen = 0
+        with streams.pausing(transport) as pause:
+            while data := await content.readany():
+                events = parser.feed(data)
+                if SSE_DONE in events:
+                    if before := events[: events.index(SSE_DONE)]:
+                        take(before)
+                    break
+                now = time.monotonic()
+                if events:
+                    take(events)
+                    seen += len(events)
+                    heard = now
+                elif now - heard > self._stall_timeout:  # Keepalives can outlast a gateway's model.
+                    raise TimeoutError
+                if content.total_bytes > MAX_REPLY_BYTES:
+                    raise ApiError("malformed_reply", "The upstream's reply passed 512 MiB.")
+                # After its last byte the connection may already serve another call.
+                if events and seen >= UNDELAYED_EVENTS and not content.is_eof():
+                    seconds = self._interval(now - started, live=live, is_encrypted=is_encrypted)
+                    pause(min(seconds, self._stall_timeout / 4))
+        if not content.at_eof():  # Only a connection that was read to its end is used again.
+            with suppress(TimeoutError, aiohttp.ClientError):
+                await asyncio.wait_for(content.read(), 0.1)
+
+    def _interval(self, age: float, *, live: bool, is_encrypted: bool) -> float:
+        """Seconds until a stream is read again. Only reading shows the end of an encrypted one."""
+        if live and len(self._running) < BUSY:
+            return 0
         if live:
-            return 0.04 if len(self._running) >= BUSY else 0
-        if elapsed < 0.3:
+            return 0.04 if is_encrypted else 0.08
+        if not is_encrypted:
+            return 0.48  # Well below the gap that `PendingCall.hear` takes for a silence.
+        if age < 0.3:
             return 0.06
-        if elapsed < 3:
-            return 0.12
-        return 0.24
+        return 0.12 if age < 3 else 0.24
 
     @asynccontextmanager
     async def _send(
@@ -194,62 +236,72 @@ def _seconds(retry_after: str | None) -> float | None:
     return None
 
 
-MAX_REPLY_BYTES = 512 * 2**20
-UNDELAYED_EVENTS = 2
-"""The role and the first token."""
+class PausedStreams:
+    """Most of a stream's cost is paid for each read, however little it brings. So events are left
+    with the kernel for a while, and at each tick a peek shows which streams have ended."""
+
+    def __init__(self, tick: float) -> None:
+        self._tick = tick
+        self._paused: dict[asyncio.Transport, tuple[socket.socket, float]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    @contextmanager
+    def pausing(self, transport: asyncio.Transport | None) -> Iterator[Callable[[float], None]]:
+        """Gives a function that pauses the stream for some seconds, or until it ends."""
+        if transport is None or transport.is_closing():
+            yield lambda seconds: None
+            return
+        # The transport's own socket object does not allow a peek, and a copy would cost a file.
+        borrowed = socket.socket(fileno=transport.get_extra_info("socket").fileno())
+        try:
+            borrowed.setblocking(False)
+            yield partial(self._pause, transport, borrowed)
+        finally:
+            borrowed.detach()
+            if transport in self._paused and self._paused[transport][0] is borrowed:
+                self._resume(transport)
+
+    def _pause(self, transport: asyncio.Transport, borrowed: socket.socket, seconds: float) -> None:
+        if seconds and not transport.is_closing():
+            transport.pause_reading()
+            self._paused[transport] = borrowed, time.monotonic() + seconds - self._tick / 2
+            self._keep_ticking()
+
+    def _keep_ticking(self) -> None:
+        if self._paused and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self._tick, self._on_tick)
+
+    def _on_tick(self) -> None:
+        self._timer = None
+        now = time.monotonic()
+        poll = select.poll()
+        for transport, (borrowed, due) in list(self._paused.items()):
+            if now >= due or transport.is_closing():  # Its descriptor may then be another's.
+                self._resume(transport)
+            else:
+                poll.register(borrowed, select.POLLIN)
+        states = dict(poll.poll(0))
+        for transport, (borrowed, _) in list(self._paused.items()):
+            state = states.get(borrowed.fileno())
+            # A peek at a broken connection would clear the error that its transport must see.
+            if state and (state != select.POLLIN or _cannot_wait(borrowed)):
+                self._resume(transport)
+        self._keep_ticking()
+
+    def _resume(self, transport: asyncio.Transport) -> None:
+        del self._paused[transport]
+        if not transport.is_closing():
+            transport.resume_reading()
 
 
-async def read_events(
-    response: aiohttp.ClientResponse,
-    take: Callable[[list[bytes]], None],
-    tick: Callable[[float], float],
-    stall_timeout: float,
-) -> None:
-    """Read a stream's events in batches.
-
-    Most of a stream's cost is waking up for each event. So events are left with the kernel until
-    the next tick of a clock that all streams share, and one wake-up serves them all. `tick` gives
-    that clock's period from the stream's age, or 0 for no wait.
-    """
-    parser = EventParser()
-    content = response.content
-    transport = response.connection.transport if response.connection else None
-    loop = asyncio.get_running_loop()
-    started = heard = time.monotonic()
-    seen = 0
-    timer = None
+def _cannot_wait(connection: socket.socket) -> bool:
+    """Whether it has ended or filled up. A wrong guess changes only when it is read."""
     try:
-        while data := await content.readany():
-            events = parser.feed(data)
-            if SSE_DONE in events:
-                take(events[: events.index(SSE_DONE)])
-                break
-            take(events)
-            if content.total_bytes > MAX_REPLY_BYTES:
-                raise ApiError("malformed_reply", "The upstream's reply passed 512 MiB.")
-            seen += len(events)
-            now = time.monotonic()
-            if events:
-                heard = now
-            elif now - heard > stall_timeout:  # A gateway's keepalives can outlast its model.
-                raise TimeoutError
-            period = tick(now - started) if events and seen >= UNDELAYED_EVENTS else 0
-            # After the end the connection may already serve another call.
-            if period and transport and not content.is_eof() and transport.is_reading():
-                transport.pause_reading()
-                timer = loop.call_later(period - now % period, _resume, transport)
-    finally:
-        if timer and transport:
-            timer.cancel()
-            _resume(transport)
-    if not content.at_eof():  # Only a connection that was read to its end is used again.
-        with suppress(TimeoutError, aiohttp.ClientError):
-            await asyncio.wait_for(content.read(), 0.1)
-
-
-def _resume(transport: asyncio.Transport) -> None:
-    if not transport.is_closing():
-        transport.resume_reading()
+        waiting = connection.recv(_PEEK, socket.MSG_PEEK)
+    except OSError:
+        return True
+    has_ended = not waiting or waiting.endswith(b"0\r\n\r\n") or SSE_DONE in waiting[-16:]
+    return has_ended or len(waiting) == _PEEK
 
 
 class EventParser:
@@ -270,7 +322,8 @@ class EventParser:
             data = data[1:]
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        *lines, unfinished = data.split(b"\n")
+        lines = io.BytesIO(data).readlines()  # Far quicker than `split` on a long prompt's ids.
+        unfinished = lines.pop() if lines and not data.endswith(b"\n") else b""
         if lines and self._line:
             lines[0] = b"".join([*self._line, lines[0]])
             self._line.clear()
@@ -281,11 +334,12 @@ class EventParser:
             self._at_start = False
         events = []
         for line in lines:
-            if line.startswith(b"data: "):
-                self._data.append(line[6:])
-            elif line.startswith(b"data:") or line == b"data":
-                self._data.append(line[5:])
-            elif not line and self._data:
-                events.append(b"\n".join(self._data))
-                self._data.clear()
+            if line == b"\n":
+                if self._data:
+                    events.append(b"\n".join(self._data))
+                    self._data.clear()
+            elif line.startswith(b"data: "):
+                self._data.append(line[6:-1])
+            elif line.startswith((b"data:", b"data\n")):
+                self._data.append(line[5:-1])
         return events

@@ -417,18 +417,22 @@ class Sampler:
         def take(events: list[bytes]) -> None:
             if plan.arrays:
                 received.extend(events)
-            for data in events:
-                chunk = assembler.add(translate(data, request) if translate else data)
+            for event in events:
+                data = translate(event, request) if translate else event
+                if token := assembler.add_token(data):
+                    if live:
+                        pending.chunks.append(msgspec.json.encode(token))
+                    continue
+                chunk = assembler.add(data)
                 if pending.first_token is None:
                     pending.first_token = time.time() - pending.started
                 if live and is_last(chunk):
                     pending.last_chunks.append(chunk)
                 elif live:
-                    pending.chunks.append(chunk)
-            if events:
-                pending.hear()
-                if live:
-                    pending.notify()
+                    pending.chunks.append(msgspec.json.encode(chunk))
+            pending.hear()
+            if live:
+                pending.notify()
 
         url = f"{replica.url}/{'completions' if request.is_text else 'chat/completions'}"
         if plan.spliced and plan.capabilities.derenders:
