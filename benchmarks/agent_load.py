@@ -22,6 +22,7 @@ class Workload:
     """Seconds between tokens."""
     growth: int = 8000
     """Bytes that each turn adds to the history."""
+    asks_for_ids: bool = False
 
 
 @dataclass
@@ -49,6 +50,8 @@ async def play(workload: Workload, base_url: str, keys: list[str]) -> Outcome:
     outcome, expected = Outcome(), "".join(words(workload.tokens))
     fields = {"model": MODEL, "tools": TOOLS, "stream": True}
     fields["stream_options"] = {"include_usage": True}
+    if workload.asks_for_ids:
+        fields |= {"return_token_ids": True, "logprobs": True}
 
     async def turn(key: str, messages: list[dict[str, str]]) -> None:
         body = json.dumps(fields | {"messages": messages}).encode()

@@ -158,20 +158,24 @@ def cpu(arguments: argparse.Namespace) -> None:
         }
         for _ in range(arguments.rounds):
             rounds["direct"].append(measure_running(workload, model))
+            rounds["direct, with ids"].append(measure_running(Workload(asks_for_ids=True), model))
             for name, start in (rivals | ours).items():
                 rounds[name].append(measure(workload, start()))
 
     def median(name: str, figure: str) -> float:
         return statistics.median(getattr(each, figure) for each in rounds[name])
 
+    def first_token(name: str) -> str:
+        ratio = median(name, "first_token_ms") / median("direct", "first_token_ms")
+        return f"first token {ratio:5.2f} x direct"
+
+    print(f"direct, with ids: {first_token('direct, with ids')}")
     for name in rivals | ours:
         cost, costs = median(name, "cpu_ms"), [each.cpu_ms for each in rounds[name]]
         ratios = "".join(f"  {cost / median(rival, 'cpu_ms'):6.3f} x {rival}" for rival in rivals)
-        first_token = median(name, "first_token_ms") / median("direct", "first_token_ms")
         print(
             f"{name:14} {cost:5.1f} ms CPU a turn ({min(costs):.1f} to {max(costs):.1f}){ratios}"
-            f"  first token {first_token:5.2f} x direct"
-            f"  {sum(each.failed for each in rounds[name])} failed"
+            f"  {first_token(name)}  {sum(each.failed for each in rounds[name])} failed"
         )
 
 
