@@ -2,6 +2,8 @@
 
 python benchmarks/throughput.py                                 # the servers' slots set the limit
 python benchmarks/throughput.py --slots 64 --cache 1000000      # their prefix caches do
+
+The first takes about 25 minutes. docs/performance.md has the method.
 """
 
 import argparse
@@ -21,7 +23,7 @@ from pathlib import Path
 
 from simulation.engine import PREFILL_SECONDS, step_seconds
 from simulation.servers import Servers
-from simulation.trace import SYSTEM_TOKENS, Trace
+from simulation.trace import CONTEXT_LENGTH, SYSTEM_TOKENS, Trace
 
 import tapdeck
 from tapdeck.worker import local
@@ -185,6 +187,11 @@ def main() -> None:
     add("--seed", type=int, default=0)
     add("--speed", type=float, default=15, help="simulated seconds in a real one")
     options = parser.parse_args()
+    for name in ("replicas", "slots", "concurrency", "batch", "steps", "most_turns", "speed"):
+        if getattr(options, name) <= 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0.")
+    if options.cache < CONTEXT_LENGTH:
+        parser.error(f"--cache must hold the longest context, of {CONTEXT_LENGTH} tokens.")
     local.POLL_SECONDS /= options.speed
     trace = Trace(options.seed, options.task_tokens, options.most_turns)
     ideal = ideal_row(trace, options)

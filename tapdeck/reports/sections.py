@@ -139,7 +139,7 @@ def _time(summary: Summary) -> Iterator[Block]:
     if total := sum(summary.time.values()):
         shares = {_PARTS.get(name, name): spent / total for name, spent in summary.time.items()}
         parts = (f"{name} {part:.0%}" for name, part in shares.items() if part >= 0.005)
-        each = total / (summary.rollouts + summary.retried)
+        each = total / max(1, summary.timed_attempts)
         yield Line(f"Time: {each:,.1f} s a rollout; {', '.join(parts)}")
     if summary.advice:
         yield Line(summary.advice["text"])

@@ -107,6 +107,8 @@ class Summary(BaseModel):
     forks: list[ForkRate] = []
     time: dict[str, float] = {}
     """Like `seconds`, in more parts, and with the waits before an attempt starts."""
+    timed_attempts: int = 0
+    """Those that `time` adds up."""
     advice: dict[str, str] | None = None
     """The `setting` that would save the most time, and a `text` about it."""
 
@@ -172,6 +174,7 @@ def summarise(run: Run, *, threshold: float = 1, prices: Prices | None = None) -
         resumed_tokens=sum(each.resumed.usage.completion_tokens for each in scored if each.resumed),
         forks=fork_rates(rollouts, threshold),
         time=parts_of(time),
+        timed_attempts=time.attempts,
         advice=advice and advice._asdict(),
     )
 

@@ -148,11 +148,14 @@ class TimeTotals:
         self.seconds = defaultdict[str, float](float)
         self.waits = defaultdict[Limit, float](float)
         """The seconds of `slot`, by what set the limit."""
+        self.attempts = 0
+        """Those with a timing. A cancelled one has none."""
 
     def add(self, rollout: "Rollout") -> None:
         for name, seconds in rollout.timing:
             self.seconds[name] += seconds
         self.waits[rollout.limited_by or "concurrency"] += rollout.timing.slot
+        self.attempts += bool(rollout.timing.total or rollout.timing.image)
 
 
 class Rollout(BaseModel):

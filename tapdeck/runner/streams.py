@@ -161,7 +161,8 @@ class _GroupWindow:
         self._scheduler = scheduler
         self._options = options
         self._first_update = scheduler.updates
-        self._narrowest = math.ceil(scheduler.worker.capacity / options.size) + 1
+        self._first_capacity = scheduler.worker.capacity
+        self._has_said = False
         self.running: set[_Begun] = set()
         self.taken = 0
 
@@ -175,7 +176,19 @@ class _GroupWindow:
         groups = math.ceil(capacity / size) + (waiting + ended) // size
         if self._options.max_staleness is None:
             return groups
-        return min(groups, max(self._narrowest, self._fresh(self._options.max_staleness)))
+        groups = min(groups, max(self._narrowest(), self._fresh(self._options.max_staleness)))
+        if groups * size < capacity and not self._has_said:
+            self._has_said = True
+            log.info("max_staleness holds a stream to %d groups, which leaves slots free.", groups)
+        return groups
+
+    def _narrowest(self) -> int:
+        """A concurrency that rose by itself is no reason to let more groups go stale."""
+        worker = self._scheduler.worker
+        capacity = worker.capacity
+        if worker.info.upstream.get("auto_concurrency"):
+            capacity = min(capacity, self._first_capacity)
+        return math.ceil(capacity / self._options.size) + 1
 
     def _fresh(self, max_staleness: int) -> int:
         """So many are taken within half the allowed updates. Slow groups need the other half."""

@@ -207,7 +207,8 @@ class Attempt:
 
     def _result(self, verdict: Verdict) -> Rollout:
         calls = self._agent.calls
-        self._timing.total = time.time() - self._timing.started if self._limited_by else 0
+        got_slot = self._limited_by is not None
+        self._timing.total = time.time() - self._timing.started if got_slot else 0
         self._timing.model = sum(call.seconds for call in calls)
         self._timing.model_wait = sum(call.waiting_seconds for call in calls)
         if self._ending and self._ending.exit_code and not self._ending.halt:

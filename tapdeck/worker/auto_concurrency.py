@@ -22,6 +22,11 @@ STEP = 0.2
 MEMORY_ROUNDS = 2
 NEARLY = 0.8
 """From this pressure on, the servers are said to set the limit."""
+GROWTH = 2
+"""The most that the limit is raised to, as a ratio to the number that has run to its end. What a
+rollout's tests cost shows only then."""
+LACKING_PRESSURE = 1.5
+"""Of a machine that is short of CPU or memory. It lowers the limit by half a `STEP` a round."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Reading:
     """This and `ended` count from the start of the run."""
     ended: int
     host_lacks: Limit | None = None
+    host_is_busy: bool = False
+    """Just now. That stops a rise long before the CPUs are found lacking."""
 
 
 class AutoConcurrency:
@@ -55,19 +62,26 @@ class AutoConcurrency:
         replaced = min(1, (reading.ended - self._last.ended) / running)
         self._last = reading
         self._settled += replaced * (reading.running - self._settled)
-        if not reading.loads or not rounds:
+        if not rounds:
             return
-        self._remember(reading.loads, rounds / MEMORY_ROUNDS)
-        pressure = max(self._queue_pressure(), self._cache_pressure())
-        self.limited_by = "servers" if pressure >= NEARLY else "concurrency"
-        if reading.host_lacks and pressure < 1:  # Its tests would fail, and score zero.
-            pressure = 1.5 if self._limit > self._start else 1
+        self.limited_by = "concurrency"
+        pressure = 1.0  # Servers that do not tell their load give no reason for a change.
+        if reading.loads:
+            self._remember(reading.loads, rounds / MEMORY_ROUNDS)
+            pressure = max(self._queue_pressure(), self._cache_pressure())
+            if pressure >= NEARLY:
+                self.limited_by = "servers"
+            pressure = max(pressure, self._expected_cache_pressure())
+        if reading.host_lacks and pressure <= 1:  # Its tests would fail, and score zero.
+            pressure = LACKING_PRESSURE if self._limit > self._start else 1
             self.limited_by = reading.host_lacks
+        factor = 1 + STEP * rounds * max(-1, 1 - pressure)
         # No rollout is cut short, so a change must have taken effect before the next is made.
-        may_rise = pressure < 1 and running >= 0.9 * self.limit
-        may_fall = pressure > 1 and running <= 1.1 * self.limit
-        if may_rise or may_fall:
-            self._limit *= 1 + STEP * rounds * max(-1, 1 - pressure)
+        if pressure < 1 and running >= 0.9 * self.limit and not reading.host_is_busy:
+            proven = max(self._start, self._settled)
+            self._limit = max(self._limit, min(self._limit * factor, GROWTH * proven))
+        elif pressure > 1 and running <= 1.1 * self.limit:
+            self._limit *= factor
         self._limit = min(MOST, max(self._fewest(), self._limit))
 
     def _remember(self, loads: dict[Replica, Load], weight: float) -> None:
@@ -91,10 +105,11 @@ class AutoConcurrency:
         context again soon, so that figure is scaled from our requests up to our sessions."""
         if not self._means["own_requests"]:
             return 0
-        pressure = self._means["needed_by_sessions"] / self._means["own_requests"] / CACHE_SHARE
-        # New rollouts have short contexts yet. What they will need only stops a further rise.
-        expected = pressure * self._limit / max(1, self._settled)
-        return max(pressure, min(1, expected))
+        return self._means["needed_by_sessions"] / self._means["own_requests"] / CACHE_SHARE
+
+    def _expected_cache_pressure(self) -> float:
+        """New rollouts have short contexts yet. What they will need only stops a further rise."""
+        return min(1, self._cache_pressure() * self._limit / max(1, self._settled))
 
     def _fewest(self) -> float:
         """Other clients would only take whatever room we left them."""

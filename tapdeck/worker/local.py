@@ -38,7 +38,7 @@ from tapdeck.sandbox.environment import HOST_IMAGE
 from tapdeck.tasksets.task import Task
 from tapdeck.worker.agent import reply_limit
 from tapdeck.worker.attempt import Attempt, keep_images
-from tapdeck.worker.auto_concurrency import AutoConcurrency, Reading
+from tapdeck.worker.auto_concurrency import MOST, AutoConcurrency, Reading
 from tapdeck.worker.base import AttemptSpec, PolicyUpdate, WorkerInfo
 from tapdeck.worker.context import WorkerContext
 from tapdeck.worker.preflight import (
@@ -61,6 +61,10 @@ POLL_SECONDS = 2.0
 BUSY_SHARE = 0.85
 """With more of the CPUs in use, commands and tests slow each other down."""
 CPU_MEMORY_SECONDS = 20
+PATIENT_POLLS = 30
+"""So many readings in a row without the servers' load are worth a warning."""
+LOCAL_SANDBOXES = (None, "docker", "docker-guest", "bwrap", "apptainer")
+"""Another package's back end may size itself by the concurrency, or run on other machines."""
 
 
 class LocalWorker:
@@ -73,6 +77,10 @@ class LocalWorker:
         self._spending = spending
         self._cpus = CpuUse()
         self._has_warned = False
+        self._may_adapt = not settings.concurrency and settings.sandbox in LOCAL_SANDBOXES
+        self._overloaded_at = -math.inf
+        """When a concurrency that we had raised last left the CPUs lacking, as a Unix time."""
+        self._has_warned_of_overload = False
 
     @asynccontextmanager
     async def running(
@@ -101,19 +109,35 @@ class LocalWorker:
 
     async def _can_adapt(self, server: Server) -> bool:
         """Not for sandboxes on other machines, whose load is not seen from here."""
-        if self._context.settings.concurrency or self._context.capabilities.remote:
+        if not self._may_adapt or self._context.capabilities.remote:
             return False
-        return bool(await read_loads(server.sampler.upstream))
+        loads = await read_loads(server.sampler.upstream)
+        if not loads and self.capacity == CONCURRENCY:
+            log.info(
+                "Concurrency: %d, as the server gives no metrics. --concurrency changes that.",
+                CONCURRENCY,
+            )
+        return bool(loads)
 
     async def _adapt(self, upstream: Upstream, reserve_mb: int) -> None:
         admission = self._admission
-        auto = AutoConcurrency(self.capacity)
+        start = self.capacity
+        auto = AutoConcurrency(start)
+        missed = 0
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            loads = await read_loads(upstream) if admission.running else {}
+            loads = {}
+            if admission.running:
+                loads = await read_loads(upstream)
+                missed = 0 if loads else missed + 1
+                if missed == PATIENT_POLLS:
+                    log.warning("The servers give no metrics now, so the concurrency cannot rise.")
             lacking = self._lacking(reserve_mb)
+            if self._cpus.share() > BUSY_SHARE and admission.running > start:
+                self._overloaded_at = time.time()
+            is_busy = self._cpus.latest > BUSY_SHARE
             turns = upstream.replicas.prompts.count
-            auto.update(Reading(loads, admission.running, turns, admission.ended, lacking))
+            auto.update(Reading(loads, admission.running, turns, admission.ended, lacking, is_busy))
             self.capacity = auto.limit
             admission.resize(auto.limit, auto.limited_by)
 
@@ -126,9 +150,8 @@ class LocalWorker:
     async def _open_backend(self, stack: AsyncExitStack, owner: str) -> None:
         settings = self._context.settings
         name = settings.sandbox or ("bwrap" if settings.image == HOST_IMAGE else None)
-        backend = await open_backend(
-            name, owner=owner, concurrency=self.capacity, settings=settings
-        )
+        most = MOST if self._may_adapt else self.capacity
+        backend = await open_backend(name, owner=owner, concurrency=most, settings=settings)
         stack.push_async_callback(backend.close)
         stack.push_async_callback(self._context.needs_processes.close)
         self._context.backend = backend
@@ -212,7 +235,22 @@ class LocalWorker:
             self._raise_if_fatal()
         if attempt.image:
             self.info.images[task.name] = attempt.image
+        self._flag_overload(rollout)
         return rollout
+
+    def _flag_overload(self, rollout: Rollout) -> None:
+        """It is not masked, since a policy can keep the CPUs busy too."""
+        tests_timed_out = rollout.failure is not None and rollout.failure.kind == "timeout"
+        timed_out = rollout.stop == "timeout" or tests_timed_out
+        if not timed_out or self._overloaded_at < rollout.timing.started:
+            return
+        rollout.flags.append("host_overloaded")
+        if not self._has_warned_of_overload:
+            self._has_warned_of_overload = True
+            log.warning(
+                "A rollout ran out of time on busy CPUs, after the concurrency had risen. Such "
+                "rollouts have the flag host_overloaded. Set a lower --concurrency."
+            )
 
     def fetch_ahead(self, task: Task) -> AbstractAsyncContextManager[None]:
         """For a task whose attempts are waiting elsewhere. Its images stay for the block."""
@@ -287,6 +325,8 @@ class CpuUse:
 
     def __init__(self) -> None:
         self._share = 0.0
+        self.latest = 0.0
+        """The last of the readings that `share` is a mean of."""
         self._read_at = time.monotonic()
         self._counts = _cpu_counts()
 
@@ -294,15 +334,20 @@ class CpuUse:
         """Of late, how much our cores were in use, or how often our container's quota ran out."""
         elapsed = time.monotonic() - self._read_at
         if elapsed >= POLL_SECONDS:
-            counts = _cpu_counts()
-            since = counts - self._counts
-            in_use = since["in_use"] / (since["in_use"] + since["idle"] or 1)
-            throttled = since["nr_throttled"] / (since["nr_periods"] or 1)
-            weight = 1 - math.exp(-elapsed / CPU_MEMORY_SECONDS)
-            self._share += weight * (max(in_use, throttled) - self._share)
-            self._read_at += elapsed
-            self._counts = counts
+            with suppress(OSError):  # The host may have no descriptor free for a while.
+                self._read(elapsed)
         return self._share
+
+    def _read(self, elapsed: float) -> None:
+        counts = _cpu_counts()
+        since = counts - self._counts
+        in_use = since["in_use"] / (since["in_use"] + since["idle"] or 1)
+        throttled = since["nr_throttled"] / (since["nr_periods"] or 1)
+        self.latest = max(in_use, throttled)
+        weight = 1 - math.exp(-elapsed / CPU_MEMORY_SECONDS)
+        self._share += weight * (self.latest - self._share)
+        self._read_at += elapsed
+        self._counts = counts
 
 
 def _cpu_counts() -> Counter[str]:
@@ -312,8 +357,10 @@ def _cpu_counts() -> Counter[str]:
     ours = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(cores))
     for index, times in enumerate(cores):
         if index in ours:
-            counts["idle"] += round(100 * times.idle)
-            counts["in_use"] += round(100 * (sum(times) - times.idle))
+            for state, seconds in times._asdict().items():
+                if not state.startswith("guest"):  # Linux counts that in `user` and `nice` too.
+                    is_idle = state in ("idle", "iowait")
+                    counts["idle" if is_idle else "in_use"] += round(100 * seconds)
     for path in _CGROUP_CPU_STATS:
         with suppress(OSError):
             for line in Path(path).read_text().splitlines():

@@ -8,9 +8,10 @@ import shlex
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, namedtuple
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -21,12 +22,24 @@ from tapdeck import Client, Runner, Taskset, load_run
 from tapdeck.interception.upstream.load import Load, parse_load
 from tapdeck.interception.upstream.replicas import Preference, Replica, Replicas
 from tapdeck.models.scripted import Reply, ScriptedModel
+from tapdeck.rollout.result import Rollout, TimeTotals, Timing
+from tapdeck.runner import streams
 from tapdeck.service.server import Service
 from tapdeck.worker import local
 from tapdeck.worker.auto_concurrency import AutoConcurrency, Reading
+from tapdeck.worker.base import WorkerInfo
 from tapdeck.worker.settings import RunSettings
 from tests.interception.clients import until
-from tests.runner.kit import TINY_AGENT, by_turn, make_task, question, running, shell, where
+from tests.runner.kit import (
+    OFFLINE,
+    TINY_AGENT,
+    by_turn,
+    make_task,
+    question,
+    running,
+    shell,
+    where,
+)
 from tests.test_docs import examples
 
 VLLM = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
@@ -128,6 +141,57 @@ async def test_the_concurrency_does_not_rise_on_busy_cores(tmp_path, monkeypatch
     assert model.most_open <= 16
 
 
+async def test_the_concurrency_stops_rising_before_the_mean_shows_busy_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "BUSY_SHARE", 0.85)
+    monkeypatch.setattr(local, "CPU_MEMORY_SECONDS", 1e9)
+    monkeypatch.setattr(local, "_cpu_counts", lambda: Counter(in_use=time.monotonic_ns()))
+    async with direct(model := ModelWithSlots(1000, seconds=0.2), tmp_path) as runner:
+        await take_until(runner.rollouts(questions()), lambda: len(model.served) > 60)
+    assert model.most_open <= 16
+
+
+@pytest.mark.parametrize("has_risen", [True, False])
+async def test_a_timeout_on_cores_that_we_overloaded_is_flagged(
+    has_risen, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(local, "CONCURRENCY", 2)
+    monkeypatch.setattr(local, "BUSY_SHARE", 1 if has_risen else -1)
+    files = {"tests/test.sh": "#!/bin/bash\nsleep 99\n"}
+    slow = make_task(tmp_path, OFFLINE + "[verifier]\ntimeout_sec = 1\n", files=files)
+    quick = make_task(tmp_path / "quick")
+    agent = {"agent": "command", "agent_command": TINY_AGENT, **where("bwrap")}
+    async with (
+        ModelWithSlots(1000) as model,
+        Runner(upstream=model.url, out=tmp_path / "run", **agent) as runner,
+    ):
+        while has_risen and runner.metrics()["concurrency"] < 3:
+            await runner.group(quick, 6)
+        monkeypatch.setattr(local, "BUSY_SHARE", -1)
+        group = await runner.group(slow, 3)
+    assert [(each.reward, each.failure.kind) for each in group.rollouts] == [(0, "timeout")] * 3
+    assert ["host_overloaded" in each.flags for each in group.rollouts] == [has_risen] * 3
+    assert caplog.text.count("host_overloaded") == has_risen
+
+
+async def test_metrics_that_stop_are_warned_of(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(local, "PATIENT_POLLS", 3)
+    async with direct(ModelWithSlots(1000), tmp_path) as runner:
+        monkeypatch.setitem(globals(), "VLLM", ("renamed:a", "renamed:b", "renamed:c"))
+        await take_until(runner.rollouts(questions()), lambda: "no metrics now" in caplog.text)
+        assert runner.metrics()["concurrency"] == 16
+
+
+def test_waiting_for_a_disk_is_no_use_of_a_core(monkeypatch):
+    times = namedtuple("times", "user idle iowait guest")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [times(0, 0, 0, 0)])
+    cpus = local.CpuUse()
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [times(2, 1, 7, 1)])
+    time.sleep(local.POLL_SECONDS)
+    cpus.share()
+    assert cpus.latest == pytest.approx(0.2)
+
+
 def test_only_the_cores_that_we_may_use_count(monkeypatch):
     monkeypatch.setattr(local, "CPU_MEMORY_SECONDS", 0.001)
     allowed = os.sched_getaffinity(0)
@@ -160,11 +224,13 @@ async def test_a_concurrency_that_is_set_is_kept(tmp_path):
     assert model.most_open <= 3 and not model.scrapes
 
 
-async def test_a_server_without_metrics_gets_sixteen(tmp_path):
+async def test_a_server_without_metrics_gets_sixteen(tmp_path, caplog):
+    caplog.set_level("INFO", "tapdeck")
     async with direct(model := ScriptedModel(["Yes."]), tmp_path) as runner:
         await take_until(runner.rollouts(questions()), lambda: len(model.served) > 40)
         assert runner.metrics()["concurrency"] == 16
     assert "auto_concurrency" not in runner.info.upstream
+    assert "Concurrency: 16, as the server gives no metrics" in caplog.text
 
 
 async def test_a_client_follows_the_concurrency_of_its_service(tmp_path):
@@ -204,6 +270,32 @@ def test_rollouts_in_their_set_up_or_tests_do_not_count_against_it():
 def test_a_busy_machine_or_another_clients_queue_leaves_sixteen():
     assert settled_limit(lambda count: Load(count / 2, 0, 0), host_lacks="cpu") == (16, "cpu")
     assert settled_limit(lambda count: Load(256, 1000, 0.9)) == (16, "servers")
+
+
+def after_long_rollouts(auto, cache_usage):
+    """Every rollout takes 100 turns, and none ends."""
+    turns = 0
+    for _ in range(100):
+        turns += auto.limit
+        loads = {Replica("url", auto.limit, auto.limit): Load(auto.limit, 0, cache_usage)}
+        auto.update(Reading(loads, auto.limit, turns, ended=0))
+    return turns
+
+
+def test_the_limit_only_doubles_until_rollouts_have_run_their_tests():
+    after_long_rollouts(auto := AutoConcurrency(16), cache_usage=0)
+    assert auto.limit == 32
+
+
+def test_idle_servers_are_not_blamed_for_a_cautious_start():
+    after_long_rollouts(auto := AutoConcurrency(16), cache_usage=0.15)
+    assert auto.limited_by == "concurrency"
+
+
+def test_a_busy_machine_lowers_the_limit_although_the_servers_do_not_tell():
+    turns = after_long_rollouts(auto := AutoConcurrency(16), cache_usage=0)
+    auto.update(Reading({}, 32, turns + 32, ended=0, host_lacks="cpu"))
+    assert (auto.limit, auto.limited_by) == (29, "cpu")
 
 
 def test_the_limit_does_not_rise_while_it_is_unused_or_unwatched():
@@ -315,6 +407,25 @@ async def test_a_stream_starts_no_more_groups_than_would_stay_fresh(tmp_path):
         assert len(model.requests) == 8
         release.set()
         await first
+
+
+@pytest.mark.parametrize(("is_automatic", "groups"), [(False, 5), (True, 2)])
+def test_a_fresh_stream_widens_for_new_nodes_but_not_by_itself(is_automatic, groups, caplog):
+    caplog.set_level("INFO", "tapdeck")
+    worker = SimpleNamespace(capacity=4, info=WorkerInfo({}))
+    worker.info.upstream["auto_concurrency"] = is_automatic
+    options = streams.GroupOptions(4, refill=False, max_staleness=0, drop_equal=False, sampling={})
+    window = streams._GroupWindow(SimpleNamespace(worker=worker, updates=0), options)
+    worker.capacity = 16
+    assert window.size() == groups
+    assert ("max_staleness holds" in caplog.text) == is_automatic
+
+
+def test_cancelled_attempts_do_not_shorten_the_mean_time():
+    totals = TimeTotals()
+    totals.add(Rollout(id="a", task="t", status="scored", timing=Timing(total=8)))
+    totals.add(Rollout(id="b", task="t", status="cancelled"))
+    assert totals.attempts == 1
 
 
 async def test_each_part_of_a_rollouts_time_is_counted_as_itself(tmp_path):
