@@ -404,7 +404,7 @@ class SessionState:
                 metrics.tokens.labels(kind).inc(max(0, usage.get(f"{kind}_tokens") or 0))
             metrics.seconds.observe(call.seconds)
             tokens = max(0, usage.get("prompt_tokens") or 0)
-            self.server.sampler.upstream.replicas.count_prompt(tokens, is_first=not call.continues)
+            self.server.sampler.upstream.replicas.count_prompt(tokens, is_first=call.index == 0)
             if self.server.spending:
                 self.server.spending.add(call)
 

@@ -65,16 +65,3 @@ async def add_compile_cache(
     is_native = sys.platform == "linux" and ARCHITECTURES.get(platform.machine()) == architecture
     if is_native and os.access(install, os.W_OK):
         await filled_once(install / COMPILE_CACHE, fill)
-
-
-def link_compile_cache(mount: str, scratch: str) -> str:
-    """Lines of bash that link the install's cache, if it has one, into the scratch folder's.
-
-    Node looks in a subfolder that it names after its version, the CPU's features and the user's
-    id, which only the sandbox knows. On another kind of CPU, Node compiles as usual.
-    """
-    return f"""for tapdeck_cache in {mount}/{COMPILE_CACHE}/*; do
-    [ -d "$tapdeck_cache" ] || continue
-    ln -s "$tapdeck_cache" "{scratch}/{COMPILE_CACHE}/${{tapdeck_cache##*/}}-$EUID"
-done
-"""

@@ -4,11 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tapdeck.harnesses.agents.compile_cache import (
-    COMPILE_CACHE,
-    add_compile_cache,
-    link_compile_cache,
-)
+from tapdeck.harnesses.agents.compile_cache import COMPILE_CACHE, add_compile_cache
 from tapdeck.harnesses.agents.ripgrep import RIPGREP_PATH, ripgrep
 from tapdeck.harnesses.base import BUNDLES, FEATURES, KEY_VARIABLE, MODEL, Harness, Job, Start
 from tapdeck.harnesses.servers import mcp_json
@@ -60,7 +56,16 @@ class Pi(Harness):
         return Start(command, env, files, path=[RIPGREP_PATH])
 
     def _setup(self, job: Job) -> str:
-        return link_compile_cache(MOUNT, job.scratch)
+        """Link the install's compile cache, if it has one, into the scratch folder's.
+
+        Node looks in a subfolder that it names after its version, the CPU's features and the user's
+        id, which only the sandbox knows. On another kind of CPU, Node compiles as usual.
+        """
+        return f"""for tapdeck_cache in {MOUNT}/{COMPILE_CACHE}/*; do
+    [ -d "$tapdeck_cache" ] || continue
+    ln -s "$tapdeck_cache" "{job.scratch}/{COMPILE_CACHE}/${{tapdeck_cache##*/}}-$EUID"
+done
+"""
 
     def _provider(self, job: Job) -> dict[str, Any]:
         # Near the end of its window Pi asks for replies of one token. The proxy imposes the
