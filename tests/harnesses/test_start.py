@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from tapdeck.harnesses.agents import compile_cache, pi
+from tapdeck.harnesses.agents import pi
 from tapdeck.harnesses.agents.compile_cache import COMPILE_CACHE, add_compile_cache
 from tapdeck.models.scripted import Reply
 from tapdeck.sandbox.bundles import node
@@ -39,7 +39,7 @@ async def test_pi_reads_a_compile_cache_that_no_rollout_can_change(sandbox_name,
 async def test_pi_sends_the_same_requests_from_an_install_without_a_cache(tmp_path, monkeypatch):
     script = runs("env | grep -vi ^pi_session | sort")
     _, model = await roll_out("pi", script, task(), tmp_path / "prepared")
-    monkeypatch.setattr(compile_cache, "COMPILE_CACHE", "never-made")
+    monkeypatch.setattr(pi, "COMPILE_CACHE", "never-made")
     monkeypatch.setattr(pi, "add_compile_cache", mock.AsyncMock())
     with unprepared("pi"):
         rollout, plain = await roll_out("pi", script, task(), tmp_path / "plain")
