@@ -133,7 +133,7 @@ class LocalWorker:
                 if missed == PATIENT_POLLS:
                     log.warning("The servers give no metrics now, so the concurrency cannot rise.")
             lacking = self._lacking(reserve_mb)
-            if self._cpus.share() > BUSY_SHARE and admission.running > start:
+            if self._cpus.is_lacking() and admission.running > start:
                 self._overloaded_at = time.time()
             is_busy = self._cpus.latest > BUSY_SHARE
             turns = upstream.replicas.prompts.count
@@ -145,7 +145,7 @@ class LocalWorker:
         """The budget knows neither of other runners, nor of what a task without a limit uses."""
         if free_memory_mb() < reserve_mb:
             return "memory"
-        return "cpu" if self._cpus.share() > BUSY_SHARE else None
+        return "cpu" if self._cpus.is_lacking() else None
 
     async def _open_backend(self, stack: AsyncExitStack, owner: str) -> None:
         settings = self._context.settings
@@ -266,7 +266,7 @@ class LocalWorker:
         async with self._admission.admitted(self._memory_mb(task)) as limited_by:
             self._raise_if_fatal()
             is_here = not self._context.capabilities.remote
-            lacks_cpu = is_here and self._cpus.share() > BUSY_SHARE
+            lacks_cpu = is_here and self._cpus.is_lacking()
             yield "cpu" if lacks_cpu and limited_by == "concurrency" else limited_by
 
     def _memory_mb(self, task: Task) -> int:
@@ -329,6 +329,9 @@ class CpuUse:
         """The last of the readings that `share` is a mean of."""
         self._read_at = time.monotonic()
         self._counts = _cpu_counts()
+
+    def is_lacking(self) -> bool:
+        return self.share() > BUSY_SHARE
 
     def share(self) -> float:
         """Of late, how much our cores were in use, or how often our container's quota ran out."""
