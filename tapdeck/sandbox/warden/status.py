@@ -21,6 +21,8 @@ Finding = dict[str, str] | None
 OWN_BYTES, OWN_FILES = 10 << 30, 1_000_000
 """A sandbox that has written this much, or a quarter of what fits, has filled a disk itself."""
 LONGEST_COUNT = 120
+GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
+"""How /proc answers for a process that has ended, or a descriptor that was closed."""
 
 
 def answer_checks(
@@ -70,7 +72,7 @@ class Disk:
     def look(self) -> Finding:
         try:
             root = os.open("root", os.O_RDONLY, dir_fd=self.first)
-        except (FileNotFoundError, ProcessLookupError, PermissionError):
+        except GONE:
             return None  # The container has ended.
         try:
             if self.was_filled_from_inside or not is_full(root):
@@ -121,8 +123,13 @@ def files_of(root: int) -> Iterator[os.stat_result]:
             yield os.stat(name, dir_fd=parent, follow_symlinks=False)
     proc = f"/proc/self/fd/{root}/proc"
     for pid in filter(str.isdecimal, os.listdir(proc)):  # noqa: PTH208
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-            for descriptor in list(os.scandir(f"{proc}/{pid}/fd")):
-                file = descriptor.stat()
-                if stat.S_ISREG(file.st_mode) and file.st_nlink == 0:
-                    yield file
+        with contextlib.suppress(*GONE):
+            yield from removed_files(f"{proc}/{pid}/fd")
+
+
+def removed_files(descriptors: str) -> Iterator[os.stat_result]:
+    for descriptor in list(os.scandir(descriptors)):
+        with contextlib.suppress(*GONE):
+            file = descriptor.stat()
+            if stat.S_ISREG(file.st_mode) and file.st_nlink == 0:
+                yield file
