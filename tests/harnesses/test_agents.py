@@ -4,6 +4,7 @@ Some take seconds to start, so each rollout checks several things.
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -246,7 +247,11 @@ async def test_reaches_tools_servers_and_skills(agent, tmp_path, monkeypatch):
         setup="python3 mcp_server.py sse > /dev/null 2>&1",
         skills_dir="/app/skills",
     )
-    search = "grep -rlE 'top.ecre[t]|tapdeck-sessio[n]-' /var/tmp /proc/[0-9]*/cmdline; echo end"
+    # -s, since a process may end before it is read. The decoy shows that the search still works.
+    search = (
+        "printf top-%s ecret > /var/tmp/decoy; "
+        "grep -rlsE 'top.ecre[t]|tapdeck-sessio[n]-' /var/tmp /proc/[0-9]*/cmdline; true"
+    )
     reveal = [calling(f"{name}_reveal") for name in servers]
     script = runs(calling("add", amount=2), calling("add", amount=3), *reveal, search)
     settings = {"mcp_config": tmp_path / "mcp.json", "skills": [tmp_path / "run/skills"]}
@@ -257,8 +262,7 @@ async def test_reaches_tools_servers_and_skills(agent, tmp_path, monkeypatch):
     assert "5" in total
     assert [SECRET.encode().hex() in each for each in revealed] == [True] * len(servers)
     found = found.replace(search, "")  # Qwen Code repeats the command.
-    assert "end" in found
-    assert "/" not in found
+    assert re.findall(r"/[\w/.-]+", found) == ["/var/tmp/decoy"]
     first = json.dumps(model.requests[0])
     assert [says in first for says in ("RUN-SKILL", "TASK-SKILL", "OLD-SKILL")] == [
         True,

@@ -132,9 +132,11 @@ def holder_of(warden, sandbox):
     """The worker that keeps the folder of the sandbox's first process open."""
     first = Path(f"/proc/{sandbox._service(None).target['pid']}")
     for worker in warden.children():
-        with contextlib.suppress(OSError):
-            if any(each.readlink() == first for each in Path(f"/proc/{worker.pid}/fd").iterdir()):
-                return worker
+        with contextlib.suppress(OSError):  # The worker has ended.
+            for descriptor in Path(f"/proc/{worker.pid}/fd").iterdir():
+                with contextlib.suppress(OSError):  # It has closed this one.
+                    if descriptor.readlink() == first:
+                        return worker
     raise LookupError("no worker holds the sandbox")
 
 
