@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import io
+import math
 import select
 import socket
 import time
@@ -29,6 +30,11 @@ BUSY = 8
 """With fewer calls under way, live events never wait."""
 UNDELAYED_EVENTS = 2
 """The role and the first token."""
+LIVE_INTERVAL = 0.08
+HELD_INTERVAL = 0.48
+"""Well below the gap that `PendingCall.hear` takes for a silence."""
+ENCRYPTED_INTERVALS = ((0.3, 0.06), (3, 0.12), (math.inf, 0.24))
+"""Until a held reply has each age. The interval delays its end, which a short one feels most."""
 MAX_REPLY_BYTES = 512 * 2**20
 _PEEK = 32 * 1024
 """A stream with so many bytes waiting is read, before a full socket holds the server up."""
@@ -175,12 +181,10 @@ class Upstream:
         if live and len(self._running) < BUSY:
             return 0
         if live:
-            return 0.04 if is_encrypted else 0.08
+            return LIVE_INTERVAL / 2 if is_encrypted else LIVE_INTERVAL
         if not is_encrypted:
-            return 0.48  # Well below the gap that `PendingCall.hear` takes for a silence.
-        if age < 0.3:
-            return 0.06
-        return 0.12 if age < 3 else 0.24
+            return HELD_INTERVAL
+        return next(seconds for until, seconds in ENCRYPTED_INTERVALS if age < until)
 
     @asynccontextmanager
     async def _send(
