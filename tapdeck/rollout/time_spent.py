@@ -19,7 +19,9 @@ _FOR_QUEUE = Advice(
     "--upstream. If few prompt tokens are cached, lower --concurrency.",
 )
 _FOR_LIMIT: dict[Limit, Advice] = {
-    "concurrency": Advice("concurrency", "Rollouts waited for a slot. Raise --concurrency."),
+    "concurrency": Advice(
+        "concurrency", "Rollouts waited for a slot. Raise --concurrency if the servers have room."
+    ),
     "memory": Advice(
         "memory_budget_mb",
         "Rollouts waited for memory. Raise --memory-budget-mb if more is free, or else lower "
@@ -28,7 +30,8 @@ _FOR_LIMIT: dict[Limit, Advice] = {
     "cpu": Advice("ray", "This machine's CPUs held rollouts back. Add machines with --ray."),
     "servers": Advice(
         "upstream",
-        "The servers' queues or caches held rollouts back. Add a replica with --upstream.",
+        "The servers' queues or caches were full. Add a replica with --upstream. If you set "
+        "--concurrency, a lower one may be faster.",
     ),
 }
 _FOR_PART = {

@@ -101,17 +101,23 @@ class LocalWorker:
                 await self._open_server(stack, offline)
             budget = context.settings.memory_budget_mb or free_memory_mb()
             self._admission = Admission(self.capacity, budget)
-            if context.server and not offline and await self._can_adapt(context.server):
-                self.info.upstream["auto_concurrency"] = True
-                adapting = self._adapt(context.server.sampler.upstream, free_memory_mb() // 4)
-                stack.push_async_callback(cancel_all, [asyncio.create_task(adapting)])
+            if context.server and not offline:
+                await self._follow_load(stack, context.server.sampler.upstream)
             yield self
 
-    async def _can_adapt(self, server: Server) -> bool:
+    async def _follow_load(self, stack: AsyncExitStack, upstream: Upstream) -> None:
+        if await self._can_adapt(upstream):
+            self.info.upstream["auto_concurrency"] = True
+            following = self._adapt(upstream, free_memory_mb() // 4)
+        else:
+            following = self._watch(upstream)
+        stack.push_async_callback(cancel_all, [asyncio.create_task(following)])
+
+    async def _can_adapt(self, upstream: Upstream) -> bool:
         """Not for sandboxes on other machines, whose load is not seen from here."""
         if not self._may_adapt or self._context.capabilities.remote:
             return False
-        loads = await read_loads(server.sampler.upstream)
+        loads = await read_loads(upstream)
         if not loads and self.capacity == CONCURRENCY:
             log.info(
                 "Concurrency: %d, as the server gives no metrics. --concurrency changes that.",
@@ -140,6 +146,20 @@ class LocalWorker:
             auto.update(Reading(loads, admission.running, turns, admission.ended, lacking, is_busy))
             self.capacity = auto.limit
             admission.resize(auto.limit, auto.limited_by)
+
+    async def _watch(self, upstream: Upstream) -> None:
+        """The concurrency stays, but `limited_by` tells when the servers could take no more."""
+        admission = self._admission
+        auto = AutoConcurrency(self.capacity)
+        missed = 0
+        while missed < PATIENT_POLLS:  # A server without metrics logs each request for them.
+            await asyncio.sleep(POLL_SECONDS)
+            if admission.running:
+                loads = await read_loads(upstream)
+                missed = 0 if loads else missed + 1
+                turns = upstream.replicas.prompts.count
+                auto.update(Reading(loads, admission.running, turns, admission.ended))
+                admission.resize(self.capacity, auto.limited_by)
 
     def _lacking(self, reserve_mb: int) -> Limit | None:
         """The budget knows neither of other runners, nor of what a task without a limit uses."""

@@ -65,7 +65,7 @@ class ModelWithSlots(ScriptedModel):
         self._slots = slots
         self._seconds = seconds
         self._semaphore = asyncio.Semaphore(slots)
-        self.open = self.most_open = self.scrapes = 0
+        self.open = self.most_open = 0
 
     async def _sample(self, body):
         self.open += 1
@@ -81,7 +81,6 @@ class ModelWithSlots(ScriptedModel):
         return [*super()._routes(), web.get("/metrics", self._metrics)]
 
     async def _metrics(self, request):
-        self.scrapes += 1
         sampling = min(self.open, self._slots)
         return web.Response(text=metrics_page(VLLM, (sampling, self.open - sampling, 0)))
 
@@ -221,7 +220,15 @@ def test_a_containers_quota_counts_although_its_cores_are_idle(tmp_path, monkeyp
 async def test_a_concurrency_that_is_set_is_kept(tmp_path):
     async with direct(model := ModelWithSlots(1000), tmp_path, concurrency=3) as runner:
         await take_until(runner.rollouts(questions()), lambda: len(model.served) > 20)
-    assert model.most_open <= 3 and not model.scrapes
+    assert model.most_open <= 3
+
+
+@pytest.mark.parametrize(("slots", "setting"), [(2, "upstream"), (1000, "concurrency")])
+async def test_a_set_concurrency_is_blamed_only_if_the_server_has_room(tmp_path, slots, setting):
+    async with direct(model := ModelWithSlots(slots), tmp_path, concurrency=8) as runner:
+        await runner.group(question(), 64)  # Unstreamed replies do not show that they queued.
+        assert f"advice/{setting}" in runner.metrics()
+    assert model.most_open <= 8
 
 
 async def test_a_server_without_metrics_gets_sixteen(tmp_path, caplog):
