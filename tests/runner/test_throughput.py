@@ -18,6 +18,7 @@ import pytest
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
+from benchmarks import real_server
 from tapdeck import Client, Runner, Taskset, load_run
 from tapdeck.interception.upstream.load import Load, parse_load
 from tapdeck.interception.upstream.replicas import Preference, Replica, Replicas
@@ -499,3 +500,12 @@ def test_the_benchmark_runs():
     flags = ["--loops=auto", "--batch=1", "--steps=1", "--most-turns=2", "--speed=200"]
     printed = subprocess.check_output([sys.executable, script, *flags], text=True)
     assert [line.split()[0] for line in printed.splitlines()[1:]] == ["ideal", "auto"]
+
+
+@pytest.mark.slow
+async def test_the_benchmark_for_a_real_server_runs(monkeypatch):
+    where("bwrap")
+    monkeypatch.setattr(real_server, "AGENT", real_server.AGENT.replace("min(5,", "min(0,"))
+    async with ModelWithSlots(4, seconds=0) as model:
+        rate, remark = await real_server.measure(model.url, 4, seconds=1)
+    assert rate > 0 and remark.endswith(" 4 at once")
