@@ -2,8 +2,9 @@
 
 python benchmarks/real_server.py http://localhost:8000/v1
 
-Start vLLM with --enable-prompt-tokens-details, or it reports no cache hits. Any chat model will do,
-since the agent ignores its replies. docs/performance.md has the method.
+Start vLLM with --enable-prompt-tokens-details, or it reports no cache hits. The agent ignores its
+replies, so any chat model with a context of 4,096 tokens will do.
+docs/performance.md has the method.
 """
 
 import argparse
@@ -69,7 +70,9 @@ async def measure(url: str, concurrency: int | None, seconds: float) -> tuple[fl
             began = time.monotonic()
             while time.monotonic() < began + seconds / 2:
                 for rollout in (await anext(stream)).rollouts:
-                    assert (rollout.status, rollout.stop) == ("scored", "completed"), rollout
+                    if (rollout.status, rollout.stop) != ("scored", "completed"):
+                        cause = rollout.failure.message if rollout.failure else rollout.stop
+                        raise tapdeck.TapdeckError(f"A rollout did not complete: {cause}")
                     tokens.update(dict(rollout.usage))
                 limits.append(runner.metrics()["concurrency"])
             rate = tokens["completion_tokens"] / (time.monotonic() - began)
@@ -83,10 +86,10 @@ def main() -> None:
     )
     parser.add_argument("url")
     parser.add_argument("--fixed", type=int, nargs="+", default=[16, 128], help="concurrencies")
-    parser.add_argument("--seconds", type=float, default=240, help="for each concurrency")
+    parser.add_argument("--seconds", type=int, default=240, help="for each concurrency")
     options = parser.parse_args()
-    if options.seconds <= 0:
-        parser.error("--seconds must be above 0.")
+    if options.seconds < 60:
+        parser.error("--seconds must be at least 60, for enough rollouts to end.")
     baseline = 0.0
     for concurrency in [*options.fixed, None]:
         try:

@@ -30,8 +30,8 @@ _FOR_LIMIT: dict[Limit, Advice] = {
     "cpu": Advice("ray", "This machine's CPUs held rollouts back. Add machines with --ray."),
     "servers": Advice(
         "upstream",
-        "The servers' queues or caches were full. Add a replica with --upstream. If you set "
-        "--concurrency, a lower one may be faster.",
+        "The servers' queues or caches were full, or nearly so. Add a replica with --upstream. "
+        "If you set --concurrency, a lower one may be faster.",
     ),
 }
 _FOR_PART = {

@@ -62,7 +62,7 @@ BUSY_SHARE = 0.85
 """With more of the CPUs in use, commands and tests slow each other down."""
 CPU_MEMORY_SECONDS = 20
 PATIENT_POLLS = 30
-"""So many readings in a row without the servers' load are worth a warning."""
+"""After so many readings in a row without the servers' load, their metrics count as lost."""
 LOCAL_SANDBOXES = (None, "docker", "docker-guest", "bwrap", "apptainer")
 """Another package's back end may size itself by the concurrency, or run on other machines."""
 
@@ -111,7 +111,9 @@ class LocalWorker:
             following = self._adapt(upstream, free_memory_mb() // 4)
         else:
             following = self._watch(upstream)
-        stack.push_async_callback(cancel_all, [asyncio.create_task(following)])
+        task = asyncio.create_task(following)
+        task.add_done_callback(_warn_of_lost_load)
+        stack.push_async_callback(cancel_all, [task])
 
     async def _can_adapt(self, upstream: Upstream) -> bool:
         """Not for sandboxes on other machines, whose load is not seen from here."""
@@ -152,8 +154,10 @@ class LocalWorker:
         admission = self._admission
         auto = AutoConcurrency(self.capacity)
         missed = 0
-        while missed < PATIENT_POLLS:  # A server without metrics logs each request for them.
-            await asyncio.sleep(POLL_SECONDS)
+        while True:
+            # A server without metrics logs each request for them, so it is seldom asked.
+            polls = PATIENT_POLLS if missed >= PATIENT_POLLS else 1
+            await asyncio.sleep(polls * POLL_SECONDS)
             if admission.running:
                 loads = await read_loads(upstream)
                 missed = 0 if loads else missed + 1
@@ -307,6 +311,11 @@ class LocalWorker:
     async def switch(self, policy: PolicyUpdate) -> None:
         if server := self._context.server:
             server.switch(policy.version, policy.model, policy.upstream, policy.salt)
+
+
+def _warn_of_lost_load(following: asyncio.Task[None]) -> None:
+    if not following.cancelled():
+        log.warning("The concurrency no longer follows the load: %r", following.exception())
 
 
 async def _keep_listening(server: Server, door: DoorFolder) -> None:

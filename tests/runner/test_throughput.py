@@ -66,7 +66,7 @@ class ModelWithSlots(ScriptedModel):
         self._slots = slots
         self._seconds = seconds
         self._semaphore = asyncio.Semaphore(slots)
-        self.open = self.most_open = 0
+        self.open = self.most_open = self.scrapes_to_refuse = 0
 
     async def _sample(self, body):
         self.open += 1
@@ -82,6 +82,9 @@ class ModelWithSlots(ScriptedModel):
         return [*super()._routes(), web.get("/metrics", self._metrics)]
 
     async def _metrics(self, request):
+        if self.scrapes_to_refuse:
+            self.scrapes_to_refuse -= 1
+            raise web.HTTPServiceUnavailable
         sampling = min(self.open, self._slots)
         return web.Response(text=metrics_page(VLLM, (sampling, self.open - sampling, 0)))
 
@@ -227,9 +230,31 @@ async def test_a_concurrency_that_is_set_is_kept(tmp_path):
 @pytest.mark.parametrize(("slots", "setting"), [(2, "upstream"), (1000, "concurrency")])
 async def test_a_set_concurrency_is_blamed_only_if_the_server_has_room(tmp_path, slots, setting):
     async with direct(model := ModelWithSlots(slots), tmp_path, concurrency=8) as runner:
-        await runner.group(question(), 64)  # Unstreamed replies do not show that they queued.
+        # A steady queue does not show in unstreamed replies.
+        await runner.group(question().model_copy(update={"request": {"stream": False}}), 64)
         assert f"advice/{setting}" in runner.metrics()
     assert model.most_open <= 8
+
+
+async def test_a_set_concurrency_is_kept_and_watched_after_the_metrics_return(tmp_path):
+    model = ModelWithSlots(2)
+    model.scrapes_to_refuse = local.PATIENT_POLLS + 1
+    async with direct(model, tmp_path, concurrency=8) as runner:
+        async with asyncio.timeout(120), aclosing(runner.rollouts(questions())) as stream:
+            while (await anext(stream)).limited_by != "servers":
+                pass
+        await runner.group(question(), 40)  # An automatic number would fall meanwhile.
+        await until(lambda: not model.open)
+        model.most_open = 0
+        await take_until(runner.rollouts(questions()), lambda: model.most_open == 8)
+    assert model.scrapes_to_refuse == 0
+
+
+async def test_a_failure_to_follow_the_load_is_told(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(AutoConcurrency, "update", lambda *_: 1 / 0)
+    async with direct(ModelWithSlots(1000), tmp_path) as runner:
+        await take_until(runner.rollouts(questions()), lambda: "no longer follows" in caplog.text)
+    assert "ZeroDivisionError" in caplog.text
 
 
 async def test_a_server_without_metrics_gets_sixteen(tmp_path, caplog):
@@ -329,6 +354,7 @@ def test_any_metrics_page_gives_its_load_or_none(names):
         broken = parse_load(page[:place] + source.choice('{}" ,\n=-') + page[place + 1 :])
         assert broken is None or min(vars(broken).values()) >= 0
     assert parse_load(metrics_page(names, (1, float("nan"), 0))) is None
+    assert parse_load(metrics_page(names, (1, 77, 0)).replace(" 77.0", " " + "9" * 400)) is None
 
 
 def assigned(replicas, *keys):

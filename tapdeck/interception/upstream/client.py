@@ -34,7 +34,7 @@ LIVE_INTERVAL = 0.08
 HELD_INTERVAL = 0.48
 """Well below the gap that `PendingCall.hear` takes for a silence."""
 ENCRYPTED_INTERVALS = ((0.3, 0.06), (3, 0.12), (math.inf, 0.24))
-"""Until a held reply has each age. The interval delays its end, which a short one feels most."""
+"""Pairs of a held reply's age and the interval until then. A short reply feels a delay most."""
 MAX_REPLY_BYTES = 512 * 2**20
 _PEEK = 32 * 1024
 """A stream with so many bytes waiting is read, before a full socket holds the server up."""

@@ -1,7 +1,6 @@
 """How busy a vLLM or SGLang replica says it is, from its Prometheus metrics."""
 
 import asyncio
-import math
 from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,6 +17,7 @@ _GAUGES = {
     "sglang:num_queue_reqs": "waiting",
     "sglang:token_usage": "cache_usage",
 }
+_LARGEST_GAUGE = 2**53
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def parse_load(page: str) -> Load | None:
         return None
     for sample in (sample for family in families for sample in family.samples):
         # SGLang repeats its counts for each priority.
-        if 0 <= sample.value < math.inf and not sample.labels.get("priority"):
+        if 0 <= sample.value < _LARGEST_GAUGE and not sample.labels.get("priority"):
             found[_GAUGES[sample.name]].append(sample.value)
     if not all(found.values()):
         return None
