@@ -19,6 +19,7 @@ import aiohttp
 
 import tapdeck
 from tapdeck.models.scripted import Reply, ScriptedModel
+from tapdeck.worker import local
 
 PACKAGE = Path(tapdeck.__file__).parent
 
@@ -89,6 +90,7 @@ async def one_rollout(url, folder):
 
 
 async def main():
+    local.POLL_SECONDS = 3600  # Or a slow rollout would take in a reading of the servers' load.
     threading.setprofile(profile_thread)
     async with ScriptedModel(script) as model:
         await one_request(model.url)
