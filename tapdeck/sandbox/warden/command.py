@@ -15,6 +15,7 @@ from typing import Any
 
 from . import cgroups
 from .accounts import look_up
+from .status import GONE
 from .target import adopt_label, confine, enter, myself, open_process
 from .worker import CHUNK, Caller, Wrecked, is_the_hosts, wait_for
 
@@ -154,7 +155,7 @@ def descendants(root: int) -> set[int]:
     children = defaultdict(list)
     for entry in Path("/proc").iterdir():
         if entry.name.isdecimal():
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            with contextlib.suppress(*GONE):
                 parent = (entry / "stat").read_bytes().rpartition(b")")[2].split()[1]
                 children[int(parent)].append(int(entry.name))
     found = list(children[root])

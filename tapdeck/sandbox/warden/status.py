@@ -49,7 +49,7 @@ def has_ended(process: int) -> bool:
     """A first process leaves its namespaces before the others are killed for its sake."""
     try:
         os.stat("ns/mnt", dir_fd=process)
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
+    except GONE:
         return True
     return False
 

@@ -95,7 +95,7 @@ def enter(target: dict[str, Any], names: Iterable[str] = NAMESPACES) -> None:
             name: os.open(f"ns/{name}", os.O_RDONLY, dir_fd=mounts if name == "mnt" else first)
             for name in names
         }
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
+    except status.GONE:
         raise Wrecked("the sandbox's first process has ended") from None
     own = os.open("/proc/self/ns", os.O_RDONLY)
     foreign = [
