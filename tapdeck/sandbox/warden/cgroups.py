@@ -1,10 +1,11 @@
 """Control groups, of either version."""
 
 import contextlib
+import errno
 import io
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,16 @@ def groups_of(pid: int | str) -> dict[str, Path]:
     return groups
 
 
+@contextlib.contextmanager
+def unless_removed() -> Iterator[None]:
+    """A group goes with its container. If that is in the middle of a call, the error is ENODEV."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise
+
+
 def join(folders: list[str]) -> None:
     for folder in folders:
         # Version 1 moves a thread much faster than a process.
@@ -44,7 +55,7 @@ def kill_counter(folders: list[str], fallback: str = os.devnull) -> Callable[[],
     names = ("memory.events", "memory.oom_control")
     descriptors = []
     for path in (*(f"{folder}/{name}" for folder in folders for name in names), fallback):
-        with contextlib.suppress(FileNotFoundError):
+        with unless_removed():
             descriptors.append(os.open(path, os.O_RDONLY))
 
     def count() -> int:

@@ -75,7 +75,7 @@ def entered(request: dict[str, Any]) -> Iterator[dict[str, str]]:
     oom_score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
     adopt_label(target)
     try:
-        with contextlib.suppress(FileNotFoundError):  # it has ended, as the next line will say
+        with cgroups.unless_removed():  # then it has ended, as `enter` will say
             cgroups.join(target["cgroups"])
         enter(target)
     except Wrecked as error:
