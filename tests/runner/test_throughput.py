@@ -73,7 +73,9 @@ class ModelWithSlots(ScriptedModel):
         self.most_open = max(self.most_open, self.open)
         try:
             async with self._semaphore:
-                await asyncio.sleep(self._seconds)
+                # In steps, or a busy machine would slow only its clients, and no queue would form.
+                for _ in range(50):
+                    await asyncio.sleep(self._seconds / 50)
         finally:
             self.open -= 1
         return "Yes."
