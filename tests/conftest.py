@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -13,6 +14,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """A collection that walks torch and the SDKs stops the event loop for longer than many tests'
+    time limits. So what is alive before a test is left out of later collections."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -20,7 +20,8 @@ def sdk(model, key="none"):
     return openai.AsyncOpenAI(base_url=model.url, api_key=key, max_retries=0)
 
 
-async def post(model, path="/v1/chat/completions", /, timeout=5, **body):
+async def post(model, path="/v1/chat/completions", /, read_timeout=60, **body):
+    timeout = httpx.Timeout(60, read=read_timeout)
     async with httpx.AsyncClient(timeout=timeout, trust_env=False) as client:
         url = model.url.removesuffix("/v1") + path
         return await client.post(url, json={"model": model.name, "messages": HELLO, **body})
@@ -179,7 +180,7 @@ async def test_refusals():
 async def test_faults_that_break_the_transfer(stream, fault, error):
     async with ScriptedModel([Reply("word" * 9, fault=fault)]) as model:
         with pytest.raises(error):
-            parts(await post(model, stream=stream, timeout=0.3 if fault == "stall" else 5))
+            parts(await post(model, stream=stream, read_timeout=0.3 if fault == "stall" else 60))
     assert not model.served
 
 
@@ -199,7 +200,7 @@ async def test_faults_inside_a_well_formed_reply(stream):
 async def test_a_reply_stops_when_its_client_leaves():
     async with ScriptedModel([Reply("word" * 4, pace=0.1)]) as model:
         with pytest.raises(httpx.ReadTimeout):
-            await post(model, timeout=0.05)
+            await post(model, read_timeout=0.05)
         await asyncio.sleep(0.6)
         assert not model.served
 

@@ -33,7 +33,7 @@ def connect(tmp_path):
 
 
 async def until(condition):
-    async with asyncio.timeout(60):
+    async with asyncio.timeout(180):
         while not condition():
             await asyncio.sleep(0.05)
 
