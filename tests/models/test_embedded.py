@@ -35,7 +35,9 @@ def computed(model):
 
 
 async def ask(model, /, **body):
-    response = await post(model, timeout=200, **({"max_tokens": 12, "seed": 1} | RECORD | body))
+    response = await post(
+        model, read_timeout=200, **({"max_tokens": 12, "seed": 1} | RECORD | body)
+    )
     assert response.status_code == 200, response.text
     return response
 

@@ -86,7 +86,7 @@ async def test_the_embedded_engine_serves_a_checkpoint(checkpoint, log):
     log.write_text("Serving an earlier run at http://127.0.0.1:1/v1\n")
     async with serve_model(checkpoint, context_length=64, log=log) as server:
         assert (await post(server, "/tokenize")).json()["max_model_len"] == 64
-        assert (await post(server, max_tokens=2, timeout=60)).json()["model"] == checkpoint
+        assert (await post(server, max_tokens=2)).json()["model"] == checkpoint
 
 
 async def test_vllm_gets_a_parser_and_is_stopped(gpu, log, caplog, monkeypatch):

@@ -229,12 +229,13 @@ async def test_a_concurrency_that_is_set_is_kept(tmp_path):
     assert model.most_open <= 3
 
 
-@pytest.mark.parametrize(("slots", "setting"), [(2, "upstream"), (1000, "concurrency")])
-async def test_a_set_concurrency_is_blamed_only_if_the_server_has_room(tmp_path, slots, setting):
+@pytest.mark.parametrize(("slots", "limit"), [(2, "servers"), (1000, "concurrency")])
+async def test_a_set_concurrency_is_blamed_only_if_the_server_has_room(tmp_path, slots, limit):
     async with direct(model := ModelWithSlots(slots), tmp_path, concurrency=8) as runner:
         # A steady queue does not show in unstreamed replies.
-        await runner.group(question().model_copy(update={"request": {"stream": False}}), 64)
-        assert f"advice/{setting}" in runner.metrics()
+        unstreamed = question().model_copy(update={"request": {"stream": False}})
+        group = await runner.group(unstreamed, 64)
+    assert sum(each.limited_by == limit for each in group.rollouts) > 32
     assert model.most_open <= 8
 
 
