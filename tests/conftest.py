@@ -16,10 +16,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup():
+@pytest.fixture(scope="module", autouse=True)
+def short_garbage_collections():
     """A collection that walks torch and the SDKs stops the event loop for longer than many tests'
-    time limits. So what is alive before a test is left out of later collections."""
+    time limits. So what is alive before a module's fixtures is left out of later collections."""
     gc.collect()
     gc.freeze()
 

@@ -20,6 +20,7 @@ from tapdeck.sandbox.health import wait_until_healthy
 from tapdeck.sandbox.settings import CA_PATH, PRIVATE_RANGES, SandboxSettings, proxy_variables
 from tapdeck.sandbox.terminal import Size, Terminal
 from tapdeck.sandbox.warden.link import MANY_CONNECTIONS, RETRIES_A_SECOND, Channel
+from tapdeck.sandbox.warden.worker import ENDED
 from tapdeck.sandbox.warden_client import (
     FileWorker,
     Handler,
@@ -43,7 +44,6 @@ up=/dev/shm/.entrypoint
 for _ in {1..100}; do [ -e $up ] && break; sleep 0.05; done
 """
 """Waits up to five seconds for an entrypoint to reach its command, or to end."""
-ENDED = "the sandbox's first process has ended"
 DOOR_PATIENCE = 10
 """Seconds for which a connection waits for the proxy's socket to come back."""
 LONGEST_DELAY = 30

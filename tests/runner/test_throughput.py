@@ -73,7 +73,7 @@ class ModelWithSlots(ScriptedModel):
         self.most_open = max(self.most_open, self.open)
         try:
             async with self._semaphore:
-                # In steps, or a busy machine would slow only its clients, and no queue would form.
+                # Each step waits for the loop, so a busy machine slows it as much as its clients.
                 for _ in range(50):
                     await asyncio.sleep(self._seconds / 50)
         finally:
@@ -480,7 +480,8 @@ async def test_each_part_of_a_rollouts_time_is_counted_as_itself(tmp_path):
     assert second.timing.slot >= 1.2 and second.limited_by == "concurrency"
     shares = {name: share for name, share in metrics.items() if name.startswith("time/")}
     assert len(shares) == 8 and sum(shares.values()) == pytest.approx(1)
-    assert sum(name.startswith("advice/") for name in metrics) == 1
+    [advice] = [name for name in metrics if name.startswith("advice/")]
+    assert advice.removeprefix("advice/") in RunSettings.model_fields
 
 
 STREAMING_AGENT = """

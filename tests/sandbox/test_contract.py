@@ -10,6 +10,7 @@ import psutil
 import pytest
 from aiohttp import web
 
+from tapdeck.rollout.failure import Fault
 from tapdeck.sandbox import warden_client, warden_sandbox
 from tapdeck.sandbox.base import Launch, Wrecked
 from tapdeck.sandbox.programs import run_program
@@ -146,16 +147,12 @@ async def test_a_wrecked_sandbox_is_no_fault_of_ours(sandbox, tmp_path):
     assert await sandbox.get("/kept", tmp_path / "kept")
 
 
-async def kill_first_process(sandbox, marker):
+async def test_a_sandbox_whose_first_process_died_is_wrecked(sandbox, tmp_path, marker):
     await output(sandbox, f"(sleep {marker} &)")
     await eventually(lambda: is_running(f"sleep {marker}") and not is_running(f"(sleep {marker}"))
     [orphan] = processes_with(f"sleep {marker}")
     orphan.parent().kill()
     await eventually(lambda: not is_running(marker))
-
-
-async def test_a_sandbox_whose_first_process_died_is_wrecked(sandbox, tmp_path, marker):
-    await kill_first_process(sandbox, marker)
     assert (await sandbox.run("true")).code == 126
     with pytest.raises(Wrecked):
         await sandbox.get("/app", tmp_path / "app")
@@ -165,17 +162,24 @@ async def test_a_sandbox_whose_first_process_died_is_wrecked(sandbox, tmp_path, 
 
 
 @pytest.mark.parametrize("backend", ["bwrap"], indirect=True)
-@pytest.mark.parametrize("name", ["cgroup.procs", "memory.events"])
-async def test_a_control_group_may_go_as_a_command_starts(sandbox, tmp_path, marker, name):
+async def test_no_command_starts_if_a_control_group_goes_meanwhile(sandbox, tmp_path, marker):
     need("pids" in cgroups.parents(), "writable control groups")
     (group := cgroups.parents()["pids"] / marker).mkdir()
     with (group / "cgroup.procs").open() as members:
         group.rmdir()
-        # A file that is found through its descriptor answers as if it went after the lookup.
-        (tmp_path / name).symlink_to(f"/proc/{os.getpid()}/fd/{members.fileno()}")
-        await kill_first_process(sandbox, marker)
+        # Opened through a descriptor, a removed group's file gives ENODEV, as in the race.
+        for name in ("cgroup.procs", "memory.events"):
+            (tmp_path / name).symlink_to(f"/proc/{os.getpid()}/fd/{members.fileno()}")
         sandbox._service(None).target["cgroups"] = [str(tmp_path)]
         assert (await sandbox.run("true")).code == 126
+
+
+@pytest.mark.parametrize("backend", ["bwrap"], indirect=True)
+async def test_a_control_group_that_cannot_be_joined_is_our_fault(sandbox, tmp_path):
+    (tmp_path / "cgroup.procs").mkdir()
+    sandbox._service(None).target["cgroups"] = [str(tmp_path)]
+    with pytest.raises(Fault, match="Is a directory"):
+        await sandbox.run("true")
 
 
 async def test_the_door_leads_to_the_proxy_with_the_network_off(backend, tmp_path):

@@ -5,12 +5,14 @@ import errno
 import io
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 UNIFIED = ""
 """The controller name under which version 2 appears."""
+REMOVED = (errno.ENOENT, errno.ENODEV)
+"""The errors of a group that was removed: before a file's lookup, or after it."""
 
 
 def groups_of(pid: int | str) -> dict[str, Path]:
@@ -32,16 +34,6 @@ def groups_of(pid: int | str) -> dict[str, Path]:
     return groups
 
 
-@contextlib.contextmanager
-def unless_removed() -> Iterator[None]:
-    """A group goes with its container. If that is in the middle of a call, the error is ENODEV."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENODEV):
-            raise
-
-
 def join(folders: list[str]) -> None:
     for folder in folders:
         # Version 1 moves a thread much faster than a process.
@@ -55,8 +47,11 @@ def kill_counter(folders: list[str], fallback: str = os.devnull) -> Callable[[],
     names = ("memory.events", "memory.oom_control")
     descriptors = []
     for path in (*(f"{folder}/{name}" for folder in folders for name in names), fallback):
-        with unless_removed():
+        try:
             descriptors.append(os.open(path, os.O_RDONLY))
+        except OSError as error:
+            if error.errno not in REMOVED:
+                raise
 
     def count() -> int:
         with contextlib.suppress(OSError, ValueError, IndexError):

@@ -16,7 +16,7 @@ from typing import Any
 from . import cgroups
 from .accounts import look_up
 from .status import GONE
-from .target import adopt_label, confine, enter, myself, open_process
+from .target import adopt_label, confine, enter, join_groups, myself, open_process
 from .worker import CHUNK, Caller, Wrecked, is_the_hosts, wait_for
 
 SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -75,8 +75,7 @@ def entered(request: dict[str, Any]) -> Iterator[dict[str, str]]:
     oom_score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
     adopt_label(target)
     try:
-        with cgroups.unless_removed():  # then it has ended, as `enter` will say
-            cgroups.join(target["cgroups"])
+        join_groups(target)
         enter(target)
     except Wrecked as error:
         raise CannotStart(error) from None

@@ -11,7 +11,7 @@ from typing import Any
 
 from . import cgroups, linux, status
 from .seccomp import FILTER
-from .worker import Caller, Wrecked
+from .worker import ENDED, Caller, Wrecked
 
 NAMESPACES = ("user", "cgroup", "ipc", "uts", "net", "pid", "mnt")
 MARK = 1 << linux.CAP_LEASE
@@ -86,6 +86,15 @@ def attach(request: dict[str, Any], caller: Caller) -> None:
             signal.pidfd_send_signal(folder, signal.SIGKILL)
 
 
+def join_groups(target: dict[str, Any]) -> None:
+    try:
+        cgroups.join(target["cgroups"])
+    except OSError as error:
+        if error.errno in cgroups.REMOVED:  # Only an empty group can be removed.
+            raise Wrecked(ENDED) from None
+        raise
+
+
 def enter(target: dict[str, Any], names: Iterable[str] = NAMESPACES) -> None:
     """Join a sandbox's namespaces as its root. Only children appear among its processes."""
     try:
@@ -96,7 +105,7 @@ def enter(target: dict[str, Any], names: Iterable[str] = NAMESPACES) -> None:
             for name in names
         }
     except status.GONE:
-        raise Wrecked("the sandbox's first process has ended") from None
+        raise Wrecked(ENDED) from None
     own = os.open("/proc/self/ns", os.O_RDONLY)
     foreign = [
         descriptor

@@ -14,6 +14,7 @@ from typing import Any
 CHUNK = 64 * 1024
 DEEPEST = 64
 """Levels of folders in a copy."""
+ENDED = "the sandbox's first process has ended"
 
 
 class Wrecked(Exception):
