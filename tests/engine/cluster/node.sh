@@ -147,7 +147,9 @@ run() {
     until kubectl get --raw /readyz &> /dev/null; do sleep 0.5; done
     local common=(--kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0)
     kube-scheduler "${common[@]}" &> "$folder/scheduler.log" &
+    # A quota that was counted from a stale cache would otherwise stay wrong for five minutes.
     kube-controller-manager "${common[@]}" --root-ca-file "$folder/api.crt" \
+        --resource-quota-sync-period 5s \
         --controllers serviceaccount,resourcequota,job,root-ca-cert-publisher,taint-eviction-controller \
         &> "$folder/controllers.log" &
     kubelet --config "$folder/kubelet.yaml" --kubeconfig "$KUBECONFIG" --node-ip $address \

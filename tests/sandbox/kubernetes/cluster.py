@@ -12,7 +12,8 @@ from pathlib import Path
 
 import yaml
 
-from tapdeck.sandbox.kubernetes.api import Api
+from tapdeck.sandbox.kubernetes.api import Api, ApiFailed
+from tapdeck.sandbox.kubernetes.pods import is_over_quota
 from tapdeck.sandbox.kubernetes.settings import KubernetesSettings
 from tests.needs import need
 
@@ -76,6 +77,23 @@ class Namespace:
     async def pods(self):
         return (await self.admin.list(self.path("pods"), labelSelector="tapdeck.owner"))["items"]
 
+    async def has_default_account(self):
+        """A controller makes it some time after the namespace. Until then, pods are refused."""
+        path = self.path("serviceaccounts")
+        return (await self.admin.list(path, fieldSelector="metadata.name=default"))["items"]
+
+    async def is_full(self):
+        """Whether a quota refuses one more pod. A new one refuses none until it is counted."""
+        container = {"name": "main", "image": "any", "resources": {"limits": {"memory": "1Mi"}}}
+        pod = {"metadata": {"name": "trial"}, "spec": {"containers": [container]}}
+        try:
+            await self.admin.request("POST", self.path("pods"), pod, dryRun="All")
+        except ApiFailed as error:
+            if not is_over_quota(error):
+                raise
+            return True
+        return False
+
     def settings(self, container=None, check_network=False, **spec):
         """Those that send a run here, with these fields in its pod template."""
         spec["containers"] = [{"name": "main", "resources": SMALL} | (container or {})]
@@ -113,6 +131,8 @@ async def namespaces(names, folder, monkeypatch):
             context = {"cluster": "test", "user": name, "namespace": name}
             config["users"].append({"name": name, "user": {"token": token}})
             config["contexts"].append({"name": name, "context": context})
+        for namespace in made:
+            await until(namespace.has_default_account)
         (folder / "kubeconfig").write_text(json.dumps(config))
         monkeypatch.setenv("KUBECONFIG", str(folder / "kubeconfig"))
         yield made

@@ -29,7 +29,8 @@ from tests.runner.kit import (
     shell,
     write_task,
 )
-from tests.sandbox.conftest import dockerfile, environment, opened
+from tests.sandbox.conftest import dockerfile, environment, eventually, opened
+from tests.sandbox.faults import context_of
 from tests.sandbox.kubernetes.cluster import ROOT, SCRIPT, SMALL, example, until
 
 SOLVES = by_turn(shell("touch done"), "Done.")
@@ -161,7 +162,7 @@ async def preemption(namespace):
     await namespace.admin.request("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", priority)
 
     async def preempt():
-        container = {"name": "urgent", "image": BASE_IMAGE, "args": ["sleep", "20"]}
+        container = {"name": "urgent", "image": BASE_IMAGE, "args": ["sleep", "30"]}
         spec = {"containers": [container | {"resources": seat}], "restartPolicy": "Never"}
         await namespace.add("Pod", "urgent", spec | {"priorityClassName": namespace.name})
 
@@ -192,20 +193,22 @@ async def own_disk_limit(namespace):
 
 
 async def quota(namespace):
-    await namespace.add("ResourceQuota", "one", {"hard": {"pods": "1", "limits.memory": "3Gi"}})
-    counts = []
+    """The quota is added once a pod runs, because a count can miss a pod that is being made."""
+    second = []
 
-    async def count_pods(body):
-        counts.append(sum(pod["status"]["phase"] == "Running" for pod in await namespace.pods()))
-        return SOLVES(body)
+    async def start_a_second():
+        await namespace.add("ResourceQuota", "one", {"hard": {"pods": "1", "limits.memory": "3Gi"}})
+        await until(namespace.is_full)
+        second.append(asyncio.create_task(runner.run(task)))
+        await eventually(lambda: context_of(runner).backend._pods._has_met_quota)
+        assert len(await namespace.pods()) == 1
 
-    async with in_pods(count_pods, namespace) as (_, runner):
-        task = make_task(namespace.folder)
-        rollouts = await asyncio.gather(runner.run(task), runner.run(task))
+    task = make_task(namespace.folder)
+    async with in_pods(after(start_a_second, SOLVES), namespace) as (_, runner):
+        rollouts = [await runner.run(task), await second[0]]
         too_large = make_task(namespace.folder, OFFLINE + "memory_mb = 4096\n")
         refused = await runner.run(too_large)
     assert [outcome(each) for each in rollouts] == [SOLVED, SOLVED]
-    assert max(counts) == 1
     assert (refused.status, "exceeded quota" in refused.failure.message) == ("masked", True)
 
 
