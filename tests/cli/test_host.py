@@ -17,6 +17,7 @@ from tapdeck.models.scripted import ScriptedModel
 from tests.cli.command import finish, start, tapdeck
 from tests.interception.clients import until
 from tests.runner.kit import CHECK, OFFLINE, TINY_AGENT, by_turn, shell, where, write_task
+from tests.sandbox.faults import signal_all
 
 
 def arguments(tmp_path, model, *more, **task):
@@ -92,8 +93,7 @@ async def test_a_stopped_tapdeck_charges_no_one(tmp_path, phase, with_sandboxes)
         await until(is_asleep)
         stopped = family() if with_sandboxes else [parent]
         for number, seconds in ((signal.SIGSTOP, 7), (signal.SIGCONT, 0)):
-            for each in filter(psutil.Process.is_running, stopped):
-                each.send_signal(number)
+            signal_all(stopped, number)
             await asyncio.sleep(seconds)
         await finish(process)
     assert verdicts(tmp_path) == [("scored", "completed", 1)]

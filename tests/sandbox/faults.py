@@ -38,6 +38,13 @@ async def server_of(backend):
     return min(children, key=lambda child: (child.create_time(), child.pid))
 
 
+def signal_all(processes, number):
+    """Any of them may have ended since it was listed."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 async def kill_warden(backend):
     """Every sandbox of the back end goes with it. The next one gets a new warden."""
     (await warden_of(backend)).kill()

@@ -156,8 +156,7 @@ async def test_a_killed_worker_is_our_fault(backend, marker, whose):
                 victim = holder if whose == "sandbox" else viewer
                 victim.kill()
                 await eventually(lambda: not victim.is_running())
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    sleep.kill()
+                faults.signal_all([sleep], signal.SIGKILL)
             assert await kind_of(running) == "engine_lost"
 
 
@@ -174,8 +173,7 @@ async def test_idle_workers_are_replaced_and_none_is_left(backend, tmp_path):
         if backend.name == "bwrap":
             _, users = await backend._warden_process.get()
             idle.remove(psutil.Process(users["pid"]))
-        for worker in idle:
-            worker.kill()
+        faults.signal_all(idle, signal.SIGKILL)
         await eventually(lambda: not any(worker.is_running() for worker in idle))
         await eventually(sandbox._files._idle.closed.is_set)
         assert await sandbox.get("file", tmp_path / "file")
@@ -280,9 +278,7 @@ def test_being_stopped_with_the_sandbox_uses_none_of_a_commands_time():
         parent = psutil.Process(process.pid)
         family = [parent, *parent.children(recursive=True)]
         for number, seconds in ((signal.SIGSTOP, 4), (signal.SIGCONT, 0)):
-            for member in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.send_signal(number)
+            faults.signal_all(family, number)
             time.sleep(seconds)
         assert process.stdout.read() == b"0\n"
 
