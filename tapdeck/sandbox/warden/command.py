@@ -8,6 +8,7 @@ import contextlib
 import os
 import select
 import signal
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +21,9 @@ from .target import adopt_label, confine, enter, join_groups, myself, open_proce
 from .worker import CHUNK, Caller, Wrecked, is_the_hosts, wait_for
 
 SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+STOP_PATIENCE = 2
+"""Seconds. A process that waits in the kernel, as the parent of a vfork does, may never stop."""
+STOPPED_OR_DEAD = (b"T", b"t", b"Z", b"X")
 
 
 def run(request: dict[str, Any], caller: Caller) -> None:
@@ -150,19 +154,6 @@ class Copier:
                 return
 
 
-def descendants(root: int) -> set[int]:
-    children = defaultdict(list)
-    for entry in Path("/proc").iterdir():
-        if entry.name.isdecimal():
-            with contextlib.suppress(*GONE):
-                parent = (entry / "stat").read_bytes().rpartition(b")")[2].split()[1]
-                children[int(parent)].append(int(entry.name))
-    found = list(children[root])
-    for pid in found:
-        found += children.pop(pid, [])
-    return set(found)
-
-
 def kill(request: dict[str, Any], caller: Caller) -> None:
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         open_process(request["worker"])
@@ -170,18 +161,60 @@ def kill(request: dict[str, Any], caller: Caller) -> None:
     caller.send({})
 
 
-def kill_descendants(root: int) -> None:
+def kill_descendants(root: int, *, with_root: bool = False) -> None:
     """Stop all of them before killing any, or orphans would slip away."""
-
-    def send(pids: set[int], number: int) -> None:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
-
-    stopped: set[int] = set()
+    deadline = time.monotonic() + STOP_PATIENCE
+    found = [root] if with_root else []
+    stop(found, deadline)
     for _ in range(100):
-        if not (found := descendants(root) - stopped):
+        known = set(found)
+        if not (new := [pid for pid in descendants(root) if pid not in known]):
             break
-        send(found, signal.SIGSTOP)
-        stopped |= found
-    send(stopped, signal.SIGKILL)
+        stop(new, deadline)
+        found += new
+    # Children go first: the kernel wakes a stopped job whose parent has died.
+    send(found[::-1], signal.SIGKILL)
+
+
+def descendants(root: int) -> list[int]:
+    """Parents come before their children."""
+    children = defaultdict(list)
+    for entry in Path("/proc").iterdir():
+        if entry.name.isdecimal():
+            with contextlib.suppress(*GONE):
+                children[int(stat_of(entry)[1])].append(int(entry.name))
+    found = children.pop(root, [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
+
+
+def stop(pids: list[int], deadline: float) -> None:
+    """A fork that is under way goes on after SIGSTOP, so its child is listed only after a wait."""
+    for pid in send(pids, signal.SIGSTOP):
+        while is_running(pid) and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+
+def is_running(pid: int) -> bool:
+    with contextlib.suppress(*GONE):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(*GONE):
+                if stat_of(thread)[0] not in STOPPED_OR_DEAD:
+                    return True
+    return False
+
+
+def stat_of(folder: Path) -> list[bytes]:
+    """The state, the parent, and the later fields of a process or a thread."""
+    return (folder / "stat").read_bytes().rpartition(b")")[2].split()
+
+
+def send(pids: list[int], number: int) -> list[int]:
+    """Return those that the signal reached."""
+    reached = []
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+            reached.append(pid)
+    return reached

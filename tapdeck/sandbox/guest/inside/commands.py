@@ -140,10 +140,7 @@ class Commands:
 
 def kill(pid: int, ended: asyncio.Future[int]) -> None:
     if not ended.done():  # Once it has been reaped, the pid may be another's.
-        with contextlib.suppress(PermissionError):
-            os.kill(pid, signal.SIGSTOP)
-            kill_descendants(pid)
-            os.kill(pid, signal.SIGKILL)
+        kill_descendants(pid, with_root=True)
 
 
 async def kill_when_asked(channel: Channel, pid: int, ended: asyncio.Future[int]) -> None:
