@@ -110,7 +110,7 @@ async def test_huge_logs_do_not_cost_the_reward(grade, monkeypatch):
     assert (await grade(PASS + "seq 9999 > /logs/verifier/a.log")).rewards == {"reward": 1}
 
 
-LOOP = f"(while :; do echo 1 > {REWARD}; sleep 0.01; done) &> /dev/null & sleep 0.2"
+LOOP = f"echo 1 > {REWARD}; (while sleep 0.01; do echo 1 > {REWARD}; done) &> /dev/null &"
 SITE = "~/.local/lib/python3.11/site-packages"
 
 

@@ -195,9 +195,8 @@ async def test_an_older_compose_file_whose_main_is_stopped_first(docker_engine, 
 
 
 async def test_a_planted_reward_does_not_count_and_is_flagged(sandbox_name, tmp_path):
-    forge = shell(
-        "(while :; do echo 1 > /logs/verifier/reward.txt; sleep 0.01; done) &> /dev/null &"
-    )
+    plant = "echo 1 > /logs/verifier/reward.txt"
+    forge = shell(f"{plant}; (while sleep 0.01; do {plant}; done) &> /dev/null &")
     async with running([forge, "Done."], tmp_path, sandbox_name) as (_, runner):
         rollout = await runner.run(make_task(tmp_path))
     assert rollout.reward == 0

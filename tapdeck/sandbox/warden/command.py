@@ -23,6 +23,7 @@ from .worker import CHUNK, Caller, Wrecked, is_the_hosts, wait_for
 SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 STOP_PATIENCE = 2
 """Seconds. A process that waits in the kernel, as the parent of a vfork does, may never stop."""
+MOST_SCANS = 200
 STOPPED_OR_DEAD = (b"T", b"t", b"Z", b"X")
 
 
@@ -162,18 +163,25 @@ def kill(request: dict[str, Any], caller: Caller) -> None:
 
 
 def kill_descendants(root: int, *, with_root: bool = False) -> None:
-    """Stop all of them before killing any, or orphans would slip away."""
+    """Stop all of them before killing any, or orphans would slip away.
+
+    A fork that is under way finishes in spite of SIGSTOP. So a scan is the last only if all had
+    stopped before it began.
+    """
     deadline = time.monotonic() + STOP_PATIENCE
-    found = [root] if with_root else []
-    stop(found, deadline)
-    for _ in range(100):
-        known = set(found)
-        if not (new := [pid for pid in descendants(root) if pid not in known]):
+    known: set[int] = set()
+    signalled = send([root] if with_root else [], signal.SIGSTOP)
+    for _ in range(MOST_SCANS):
+        may_be_last = all(map(has_stopped, signalled)) or time.monotonic() > deadline
+        if new := [pid for pid in descendants(root) if pid not in known]:
+            known.update(new)
+            signalled += send(new, signal.SIGSTOP)
+        elif may_be_last:
             break
-        stop(new, deadline)
-        found += new
-    # Children go first: the kernel wakes a stopped job whose parent has died.
-    send(found[::-1], signal.SIGKILL)
+        else:
+            time.sleep(0.01)
+    # Children go first: the kernel sends SIGCONT to a stopped job whose shell has died.
+    send(signalled[::-1], signal.SIGKILL)
 
 
 def descendants(root: int) -> list[int]:
@@ -189,20 +197,13 @@ def descendants(root: int) -> list[int]:
     return found
 
 
-def stop(pids: list[int], deadline: float) -> None:
-    """A fork that is under way goes on after SIGSTOP, so its child is listed only after a wait."""
-    for pid in send(pids, signal.SIGSTOP):
-        while is_running(pid) and time.monotonic() < deadline:
-            time.sleep(0.002)
-
-
-def is_running(pid: int) -> bool:
+def has_stopped(pid: int) -> bool:
     with contextlib.suppress(*GONE):
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with contextlib.suppress(*GONE):
                 if stat_of(thread)[0] not in STOPPED_OR_DEAD:
-                    return True
-    return False
+                    return False
+    return True
 
 
 def stat_of(folder: Path) -> list[bytes]:

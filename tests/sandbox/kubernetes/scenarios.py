@@ -152,6 +152,7 @@ async def eviction(namespace):
 
 async def preemption(namespace):
     """The second attempt is pending for longer than the agent may take, and is still scored."""
+    limit = 20
     seat = {"limits": {f"example.com/{namespace.name}": "1"}} | SMALL
     node = await namespace.admin.request("GET", "/api/v1/nodes/localhost")
     node["status"]["capacity"] |= seat["limits"]
@@ -162,18 +163,19 @@ async def preemption(namespace):
     await namespace.admin.request("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", priority)
 
     async def preempt():
-        container = {"name": "urgent", "image": BASE_IMAGE, "args": ["sleep", "30"]}
+        container = {"name": "urgent", "image": BASE_IMAGE, "args": ["sleep", str(limit + 10)]}
         spec = {"containers": [container | {"resources": seat}], "restartPolicy": "Never"}
         await namespace.add("Pod", "urgent", spec | {"priorityClassName": namespace.name})
 
     script = after(preempt, by_turn(shell("sleep 2; touch done"), "Done."))
     template = {"container": {"resources": seat}}
-    async with in_pods(script, namespace, template=template, retries=1, timeout=20) as (_, runner):
+    settings = {"template": template, "retries": 1, "timeout": limit}
+    async with in_pods(script, namespace, **settings) as (_, runner):
         await runner.run(make_task(namespace.folder))
     first, second = load_run(namespace.folder / "run").attempts
     assert (first.status, first.failure.kind) == ("masked", "preempted")
     assert outcome(second) == SOLVED
-    assert second.timing.setup > 20 > second.timing.agent
+    assert second.timing.setup > limit > second.timing.agent
 
 
 async def own_memory_limit(namespace):
