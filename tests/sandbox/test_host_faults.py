@@ -317,11 +317,17 @@ def engine_on_a_small_disk(docker_engine, tmp_path_factory, monkeypatch):
 
 @pytest.mark.slow
 async def test_a_full_disk_is_the_fault_of_whoever_filled_it(engine_on_a_small_disk, own_cache):
+    def has_room():
+        """A removed container's files are freed only when its last worker has ended."""
+        disk = shutil.disk_usage(engine_on_a_small_disk)
+        return disk.free > disk.total / 3
+
     async with opened("docker") as backend:
         async with backend.start(environment(), Launch()) as sandbox:
             with faults.full(engine_on_a_small_disk):
                 assert await kind_of(sandbox.run("echo solved > answer")) == "disk_full"
         for deed in ("cat /dev/zero > big", "exec > big; rm big; sleep 99 & cat /dev/zero"):
+            await eventually(has_room)
             async with backend.start(environment(), Launch()) as sandbox:
                 assert "No space left" in (await sandbox.run(deed)).output
                 assert "No space left" in (await sandbox.run("seq 99999 > more")).output
