@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tapdeck.sandbox.warden.command import stat_of
+
 ROUNDS = 200
 MOST_NAMES = 20
 
@@ -25,7 +27,7 @@ def all_processes() -> list[Process]:
     for entry in Path("/proc").iterdir():
         if entry.name.isdecimal() and int(entry.name) != os.getpid():
             with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-                fields = (entry / "stat").read_bytes().rpartition(b")")[2].split()
+                fields = stat_of(entry)
                 is_zombie = fields[0] == b"Z" and fields[17] == b"1"  # and no thread runs on
                 found.append(Process(int(entry.name), int(fields[19]), int(fields[1]), is_zombie))
     return found
